@@ -14,7 +14,7 @@ from unittest import mock
 
 import numpy as np
 import torch
-from _measure import Rows, in_turn, run_parts
+from _measure import Rows, in_turn, run_parts, scaled
 from torch import nn
 
 from thalweg.equivariant import Action, EquivariantLinear, EquivariantMLP, _linear, separation
@@ -87,7 +87,7 @@ def built(name: str) -> EquivariantLinear:
 def milliseconds(jobs: dict[str, Any], repeats: int, count: int = 1) -> dict[str, list[float]]:
     """Return each job's times, for one of the ``count`` passes that it takes."""
     taken = in_turn(jobs, repeats)
-    return {name: [round(1000 * one / count, 4) for one in taken[name]] for name in jobs}
+    return {name: scaled(taken[name], 1000 / count) for name in jobs}
 
 
 def layers() -> Rows:

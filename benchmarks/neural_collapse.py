@@ -9,7 +9,7 @@ import functools
 import sys
 
 import torch
-from _measure import Rows, in_turn, run_parts
+from _measure import Rows, in_turn, run_parts, scaled
 from torch import Tensor
 
 from thalweg.probes import CollapseProbe
@@ -60,7 +60,7 @@ def speed() -> Rows:
         jobs = {"ours": functools.partial(one_pass, x, y, classes, heads)}
         jobs["two passes"] = functools.partial(two_passes, x, y, classes)
         gap = max(abs(a / b - 1) for a, b in zip(*(job() for job in jobs.values()), strict=True))
-        taken = {k: [round(1000 * s, 1) for s in v] for k, v in in_turn(jobs, REPEATS).items()}
+        taken = {k: scaled(v, 1000) for k, v in in_turn(jobs, REPEATS).items()}
         rows.append({"classes": str(classes), "gap": gap} | taken)
     return rows
 

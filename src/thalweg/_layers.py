@@ -1,4 +1,4 @@
-"""Finding the stack of repeated layers in a model."""
+"""Finding a model's layers."""
 
 from torch import nn
 
@@ -11,3 +11,8 @@ def find_layers(model: nn.Module) -> nn.ModuleList | None:
 
     lists = [m for m in model.modules() if isinstance(m, nn.ModuleList) and size(m)]
     return max(lists, key=size, default=None)
+
+
+def is_conv1d(kind: type) -> bool:
+    """Whether a class is ``transformers``' Conv1D, a linear layer with its weight transposed."""
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")

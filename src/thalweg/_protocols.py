@@ -8,15 +8,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Protocol
 
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
-
-NO_DDP = (
-    "A sign optimizer votes by itself and cannot run under DistributedDataParallel, which fixes "
-    "its parameters when it wraps. Pass the bare model, and process_group=; in a Trainer, add "
-    "LeanLossMixin."
-)
 
 
 class DeferredGradient(Protocol):
@@ -50,23 +43,6 @@ def sink_of(parameter: Tensor) -> GradientSink | None:
     """Return the live sink of a parameter, if it has one."""
     reference = _SINKS.get(parameter)
     return None if reference is None else reference()
-
-
-def bare_if_voting(model: nn.Module) -> nn.Module:
-    """Return the module inside a DDP wrapper, if a sign optimizer keeps the ranks in step."""
-    return model.get_submodule("module") if _wraps_a_voter(model) else model
-
-
-def refuse_voting_under(wrapper: nn.Module | None) -> None:
-    """Refuse a DDP wrapper around weights that a sign optimizer trains."""
-    if _wraps_a_voter(wrapper):
-        raise TypeError(NO_DDP)
-
-
-def _wraps_a_voter(model: nn.Module | None) -> bool:
-    return isinstance(model, DistributedDataParallel) and any(
-        sink_of(parameter) is not None for parameter in model.parameters()
-    )
 
 
 def register_sink(sink: GradientSink, parameters: Iterable[Tensor]) -> None:

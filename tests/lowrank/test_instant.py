@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests import processes, tiny
 from tests.integrations.trainers import trainer
@@ -109,6 +110,16 @@ def test_checkpointing_changes_nothing(reentrant):
     plain, lean = (train(converted(Net(reentrant=how))[0], range(7)) for how in (None, reentrant))
     torch.testing.assert_close(lean.state_dict(), plain.state_dict())
     assert tiny.moved(tiny.weights(plain), tiny.weights(train(Net(), range(7))))
+
+
+def test_recomputing_stops_before_a_blocks_last_product_as_it_does_in_a_plain_model():
+    def products(net):
+        loss = train(net, range(2))(batch(2))
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        return counter.get_flop_counts()["Global"][torch.ops.aten.addmm]
+
+    assert products(converted(Net(reentrant=False))[0]) == products(Net(reentrant=False))
 
 
 @pytest.mark.parametrize("stop", [0, 1, 3, 5])

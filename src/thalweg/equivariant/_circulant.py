@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from thalweg.equivariant._action import Action
-from thalweg.equivariant._dense import product_dtype
+from thalweg.equivariant._dense import mean_weights, product_dtype
 from thalweg.equivariant._indexed import Indexed
 from thalweg.equivariant._labels import first_places, orbits_of
 from thalweg.equivariant._table import Table
@@ -60,7 +60,7 @@ class CirculantMixer(Indexed):
         # The transform has no 16-bit form, and takes no empty batch.
         wide = torch.promote_types(dtype, torch.float32)
         x = x if batch else torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 1))
-        blocks = (weight.to(wide) / self.sizes[:, None, None]).index_select(0, self.kernel.ravel())
+        blocks = mean_weights(weight, self.sizes).to(wide).index_select(0, self.kernel.ravel())
         kernel = blocks.unflatten(0, self.kernel.shape).transpose(2, 3).flatten(3).flatten(1, 2)
         rings = x.to(wide).index_select(1, self.inputs).view(len(x), length, -1).transpose(0, 1)
         waves, filters = (torch.fft.rfft(one, dim=0).contiguous() for one in (rings, kernel))

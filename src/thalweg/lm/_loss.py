@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from thalweg._checks import check_integer
-from thalweg._protocols import refuse_voting_under
+from thalweg._voting import refuse_voting_under
 from thalweg.errors import InputError
 from thalweg.lm._head import LogitTransform
+from thalweg.lm._padding import Padding, skipping
 from thalweg.lm._passes import (
     IGNORED,
-    ContextFactory,
     host_checkpointing_off,
     recomputing,
     sparse_embeddings,
@@ -40,9 +40,10 @@ def causal_lm_loss(
     ``loss = sum over t of -log p(labels[t + 1] | input_ids[: t + 1]) / num_items``
 
     Layers are recomputed in backward, whether or not the model's own checkpointing is on. On a
-    CPU, 16-bit weights are computed with in float32. If a sign optimizer trains the vocabulary
-    matrix, its gradient goes straight to that optimizer and ``.grad`` stays None; with any other
-    optimizer every ``.grad`` is as usual.
+    CPU, 16-bit weights are computed with in float32, and the linear layers leave out what follows
+    a row's last trained token. If a sign optimizer trains the vocabulary matrix, its gradient goes
+    straight to that optimizer and ``.grad`` stays None; with any other optimizer every ``.grad``
+    is as usual.
 
     At first use the model is compared with its stock pass on a few tokens. Where a lean pass
     would change the result, the stock one runs instead, with a warning.
@@ -136,14 +137,22 @@ def _lean_pass(
     head = core.get_output_embeddings()
     targets = _shift(input_ids, labels, getattr(head, "out_features", None))
     support, tiled = support_of(core), None
-    compute: ContextFactory = (
-        functools.partial(float32_compute, core) if support.float32 else contextlib.nullcontext
-    )
+    padding = Padding.of(targets)
+
+    @contextlib.contextmanager
+    def swaps(part: nn.Module) -> Iterator[None]:
+        """Those that a recomputed layer needs again."""
+        with (
+            host_checkpointing_off(part),
+            float32_compute(core) if support.float32 else contextlib.nullcontext(),
+            skipping(part, padding, support.positionwise) if padding else contextlib.nullcontext(),
+        ):
+            yield
+
     with contextlib.ExitStack() as stack:
-        stack.enter_context(host_checkpointing_off(core))
-        stack.enter_context(compute())
+        stack.enter_context(swaps(core))
         if support.cacheless:
-            stack.enter_context(recomputing(core, keep_layers, compute))
+            stack.enter_context(recomputing(core, keep_layers, swaps))
         if support.tiled:
             stack.enter_context(sparse_embeddings(core))
             transform = LogitTransform.from_config(core.config)

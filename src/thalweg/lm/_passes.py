@@ -17,7 +17,7 @@ from thalweg._protocols import sink_of
 from thalweg.lm._head import LogitTransform, tiled_losses
 
 IGNORED = -100
-ContextFactory = Callable[[], contextlib.AbstractContextManager[Any]]
+Swaps = Callable[[nn.Module], contextlib.AbstractContextManager[Any]]
 
 
 @contextlib.contextmanager
@@ -44,20 +44,15 @@ def host_checkpointing_off(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recomputing(model: nn.Module, keep_layers: int, compute: ContextFactory) -> Iterator[None]:
-    """Recompute all layers but the top ``keep_layers`` in backward, again under ``compute()``."""
-
-    @contextlib.contextmanager
-    def replay(layer: nn.Module) -> Iterator[None]:
-        with host_checkpointing_off(layer), compute():
-            yield
+def recomputing(model: nn.Module, keep_layers: int, swaps: Swaps) -> Iterator[None]:
+    """Recompute all layers but the top ``keep_layers`` in backward, again under their ``swaps``."""
 
     def call(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return checkpoint(
             functools.partial(forward, **kwargs),
             *args,
             use_reentrant=False,
-            context_fn=lambda: (contextlib.nullcontext(), replay(layer)),
+            context_fn=lambda: (contextlib.nullcontext(), swaps(layer)),
         )
 
     layers = list(find_layers(model) or []) if torch.is_grad_enabled() else []

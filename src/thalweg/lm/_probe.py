@@ -1,20 +1,26 @@
 """Finding out, at a model's first use, which lean passes give its own results."""
 
 import contextlib
+import functools
+import math
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from thalweg._layers import find_layers
 from thalweg.lm._head import LogitTransform
+from thalweg.lm._padding import Padding, plain_linear_layers, skipping
 from thalweg.lm._passes import IGNORED, swapped, tiled_forward
 from thalweg.lm._products import float32_compute
 
 _TOKENS = 8
+# An unlikely number of heads or experts, so that an input of this shape has a row a position.
+_PADDED_SHAPE = (2, 11)
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,8 @@ class Support:
     float32: bool = True
     cacheless: bool = True
     tiled: bool = True
+    # The linear layers that may leave out padding.
+    positionwise: Container[nn.Module] = ()
 
 
 _KNOWN: "weakref.WeakKeyDictionary[nn.Module, tuple[object, Support]]" = weakref.WeakKeyDictionary()
@@ -83,7 +91,43 @@ def _probe(model: Any, transform: LogitTransform, *, plain: bool) -> Support | N
             return close(ours, stock.loss) and close(transform.apply_(wide), ends)
 
         cacheless = close(model(ids, use_cache=False, return_dict=True).logits, stock.logits)
-        return Support(float32, cacheless, cacheless and plain and _holds(same_head))
+        tiled = cacheless and plain and _holds(same_head)
+        able: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        skips = tiled and table.is_cpu and _holds(lambda: _ignores_padding(model, able, close))
+        return Support(float32, cacheless, tiled, able if skips else ())
+
+
+def _ignores_padding(
+    model: Any, able: "weakref.WeakSet[nn.Module]", close: Callable[[Tensor, Tensor], bool]
+) -> bool:
+    """Add the layers that take a row a position to ``able``; return whether they may skip some."""
+    ids = torch.arange(math.prod(_PADDED_SHAPE)).view(_PADDED_SHAPE) * 7 + 5
+    ids %= len(model.get_input_embeddings().weight)
+    targets = ids.clone()
+    targets[0, 2:] = IGNORED
+    layers, padding = find_layers(model), Padding.of(targets)
+    if layers is None or padding is None:
+        return False
+
+    def note(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if args and args[0].shape[:-1] == _PADDED_SHAPE:
+            able.add(module)
+        return forward(*args, **kwargs)
+
+    def last_states() -> Tensor:
+        # The head hands its input on, since these logits would be the step's largest tensor.
+        with swapped(model.get_output_embeddings(), "forward", lambda hidden: hidden):
+            return model(input_ids=ids, use_cache=False, return_dict=True).logits
+
+    with contextlib.ExitStack() as stack:
+        for module in plain_linear_layers(layers):
+            noting = functools.partial(note, module, module.forward)
+            stack.enter_context(swapped(module, "forward", noting))
+        stock = last_states()
+    with skipping(model, padding, able):
+        lean = last_states()
+    live = targets != IGNORED
+    return bool(lean.isfinite().all()) and close(lean[live], stock[live])
 
 
 def _holds(check: Callable[[], bool]) -> bool:

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from thalweg._grafts import graft, placeholder
+
 HALF_TYPES = (torch.bfloat16, torch.float16)
 # How much of a 16-bit matrix exists in float32 at once: these elements, or these rows if more.
 _UPCAST_ELEMENTS, _UPCAST_ROWS = 2**20, 512
@@ -82,16 +84,12 @@ def _suits_onednn(left: Tensor, outputs: int) -> bool:
 
 
 class _LinearBackward(torch.autograd.Function):
-    """The backward half of a linear layer. It saves the weight as stored, not a float32 copy.
-
-    It is apart from the product so that the inputs are saved first: recomputation stops at the
-    last saved tensor, and so skips the last product of every layer.
-    """
+    """A linear layer's backward pass. It saves the weight as stored, not a float32 copy."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return inputs.new_zeros(()).expand(len(inputs), len(weight))
+        return placeholder(inputs, len(inputs), len(weight))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -107,22 +105,9 @@ class _LinearBackward(torch.autograd.Function):
         return for_inputs, product(inputs.T, grad.T).to(weight.dtype).T
 
 
-class _LinearForward(torch.autograd.Function):
-    """The forward half: it computes the product, and passes its gradient to the other half."""
-
-    @staticmethod
-    def forward(ctx: Any, placeholder: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-        return product(inputs, weight)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad, None, None
-
-
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     flat = _upcast(inputs).reshape(-1, inputs.shape[-1])
-    placeholder = _LinearBackward.apply(flat, weight)
-    out = _LinearForward.apply(placeholder, flat.detach(), weight.detach())
+    out = graft(_LinearBackward.apply(flat, weight), product(flat.detach(), weight.detach()))
     if bias is not None:
         out += bias
     return out.reshape(*inputs.shape[:-1], len(weight))

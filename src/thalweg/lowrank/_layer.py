@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg.lowrank._products import LowRankConv, LowRankLinear, Recipe, on_channels, project
+from thalweg._layers import is_conv1d
+from thalweg.lowrank._products import LowRankConv, Recipe, low_rank_linear, on_channels, project
 from thalweg.lowrank._side import Rule, Side
 
 STATE = "_thalweg_instant"
@@ -32,8 +33,7 @@ class Phase:
 def kind_of(module: nn.Module) -> type | None:
     """Return the class that makes a module a candidate: Linear, Conv2d or transformers' Conv1D."""
     for kind in type(module).__mro__:
-        theirs = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
-        if theirs or kind in (nn.Linear, nn.Conv2d):
+        if is_conv1d(kind) or kind in (nn.Linear, nn.Conv2d):
             return kind
     return None
 
@@ -127,17 +127,13 @@ class Layer:
             self.x.sums = self.x.sums if self.phase.calibrating else None
 
 
-def _linear(*arguments: Any) -> Tensor:
-    return LowRankLinear.apply(*arguments)
-
-
 def _convolution(*arguments: Any) -> Tensor:
     return LowRankConv.apply(*arguments)
 
 
-_COMPRESSING = _linear, _convolution
+_COMPRESSING = low_rank_linear, _convolution
 # A calibrating backward pass adds to the sums, which a compiled graph cannot do.
-_CALIBRATING = torch.compiler.disable(_linear), torch.compiler.disable(_convolution)
+_CALIBRATING = torch.compiler.disable(low_rank_linear), torch.compiler.disable(_convolution)
 
 
 def _cast(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional, grad
 
+from thalweg._grafts import graft, placeholder
 from thalweg.errors import InputError
 from thalweg.lowrank._side import Basis
 
@@ -38,12 +39,16 @@ def on_channels(matrix: Tensor, images: Tensor) -> Tensor:
     return _on_tokens(matrix, images.flatten(2)).unflatten(2, images.shape[2:])
 
 
-class LowRankLinear(torch.autograd.Function):
-    """``(batch, tokens, inputs)`` to ``(batch * tokens, outputs)``.
+def low_rank_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, kept: Tensor | None, recipe: Recipe
+) -> Tensor:
+    """Map ``(batch, tokens, inputs)`` exactly to ``(batch * tokens, outputs)``."""
+    place = _LinearBackward.apply(x, weight, bias, kept, recipe)
+    offset = None if bias is None else bias.detach()
+    return graft(place, functional.linear(x.detach().flatten(0, 1), weight.detach(), offset))
 
-    The caller reshapes that, since a view made in here could not be changed in place.
-    """
 
+class _LinearBackward(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -53,10 +58,9 @@ class LowRankLinear(torch.autograd.Function):
         kept: Tensor | None,
         recipe: Recipe,
     ) -> Tensor:
-        """Return the exact product."""
         ctx.save_for_backward(kept, weight)
         ctx.recipe, ctx.shape = recipe, x.shape
-        return functional.linear(x.flatten(0, 1), weight, bias).detach()
+        return placeholder(x, x.shape[0] * x.shape[1], len(weight))
 
     @staticmethod
     def backward(ctx: Any, flat: Tensor) -> tuple[Tensor | None, ...]:

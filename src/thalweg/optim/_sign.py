@@ -12,15 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from thalweg._checks import check_integer, check_number
-from thalweg._protocols import (
-    NO_DDP,
-    DeferredGradient,
-    refuse_voting_under,
-    register_sink,
-    sink_of,
-    unregister_sink,
-)
+from thalweg._protocols import DeferredGradient, register_sink, sink_of, unregister_sink
 from thalweg._ranks import place_or_alone
+from thalweg._voting import NO_DDP, refuse_voting_under
 from thalweg.distributed import majority_vote
 from thalweg.errors import InputError
 from thalweg.optim._state import own_part
