@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from tests.multiloss import reference
 from tests.tiny import DEVICE
-from thalweg.multiloss import Harmonic, _harmonic
+from thalweg.multiloss import Harmonic, _harmonic, _products
 from thalweg.multiloss._rays import extreme_rays
 
 seeds = st.integers(0, 2**31)
@@ -133,8 +133,24 @@ def test_too_many_rays_or_losses_get_the_stand_in():
 def test_blocks_of_columns_change_nothing(monkeypatch):
     rows = draw(0, 3, 101)
     whole = update(rows, torch.float32), update(rows)
-    monkeypatch.setattr(_harmonic, "_CPU_BLOCK", 30)
+    monkeypatch.setattr(_products, "_CPU_BLOCK", 30)
+    monkeypatch.setattr(_products, "_KERNEL_ROWS", 0)
     np.testing.assert_allclose((update(rows, torch.float32), update(rows)), whole, atol=1e-6)
+
+
+@given(seeds, st.integers(1, 17), st.sampled_from([1, 7, 2048, 2049, 5000]), st.booleans())
+def test_both_products_of_float32_rows_are_summed_in_float64(seed, size, width, strided):
+    rows = torch.tensor(draw(seed, size, width), dtype=torch.float32, device=DEVICE)
+    rows, wide = rows.T.contiguous().T if strided else rows, rows.double()
+    gram, scales = _products.gram_matrix(rows)
+    assert scales is None
+    np.testing.assert_allclose(gram, (wide @ wide.T).cpu(), rtol=0, atol=1e-13 * gram.max())
+    # In float32 these weights would cancel to nothing but rounding.
+    weights = torch.zeros(size + 1, dtype=torch.float64, device=DEVICE)
+    weights[0], weights[-1] = 1e6 + 1, -1e6
+    torch.testing.assert_close(
+        _products.weighted_sum(torch.cat([rows, rows[:1]]), weights), rows[0]
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])

@@ -1,6 +1,5 @@
 """The harmonized cone's update (Bu, Byun and Lee, ICLR 2026, OpenReview PRYl1mO1go)."""
 
-import functools
 import math
 
 import numpy as np
@@ -9,13 +8,12 @@ from torch import Tensor
 
 from thalweg._checks import check_integer
 from thalweg.errors import InputError
+from thalweg.multiloss._products import gram_matrix, weighted_sum
 from thalweg.multiloss._rays import MOST_ROWS, extreme_rays, mean_direction, projected_rays
 
 # Real training runs for thousands of steps with an eigenvalue of C under 1e-6, and freezes unless
 # that is resolved. The loose tolerance is only for float32's noise on exactly opposite gradients.
 _TOLERANCES = (1e-13, 1e-6)
-# Entries cast to float64 at once: on a CPU they should stay in the cache.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**17, 2**24
 
 
 def unit_weights(cosines: np.ndarray, max_rays: int) -> np.ndarray:
@@ -51,20 +49,10 @@ def loss_weights(gram: np.ndarray, scales: np.ndarray | None, max_rays: int) -> 
 
 def aggregate(jacobian: Tensor, max_rays: int) -> tuple[Tensor, Tensor]:
     """Return the update ``J'w`` in the type of J, and w in float64."""
-    rows = jacobian.cpu() if jacobian.device.type == "mps" else jacobian
-    width = (_CPU_BLOCK if rows.is_cpu else _DEVICE_BLOCK) // len(rows) + 1
-    blocks = rows.split(width, 1) if rows.shape[1] > width else (rows.double(),)
-    # Only float64's squares can leave the range of float64.
-    scales = None
-    if rows.dtype == torch.float64:
-        scales = rows.abs().amax(1, keepdim=True).clamp_(min=torch.finfo(rows.dtype).tiny)
-    wide = (block.double() if scales is None else block / scales for block in blocks)
-    gram = functools.reduce(torch.add, (block @ block.T for block in wide))
-    sizes = None if scales is None else scales.cpu().numpy()[:, 0]
-    weights = torch.from_numpy(loss_weights(gram.cpu().numpy(), sizes, max_rays))
-    weights = weights.to(rows.device)
-    parts = [(weights @ block.double()).to(rows.dtype) for block in blocks]
-    return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(jacobian.device), weights
+    # MPS has no float64.
+    rows = jacobian.cpu() if jacobian.is_mps else jacobian
+    weights = torch.from_numpy(loss_weights(*gram_matrix(rows), max_rays)).to(rows.device)
+    return weighted_sum(rows, weights).to(jacobian.device), weights
 
 
 class Harmonic(torch.nn.Module):
