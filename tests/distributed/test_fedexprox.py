@@ -89,6 +89,22 @@ def test_where_no_point_fits_all_it_warns_once_and_settles_at_the_envelopes_mini
     assert loss(solver.x, NOISY) > 1.001 * loss(torch.tensor(best), NOISY)
 
 
+@pytest.mark.filterwarnings("ignore:The clients. steps cancel")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("momentum", [False, True])
+def test_a_point_that_has_settled_to_its_last_digit_is_not_thrown_away(momentum, dtype):
+    solver = FedExProx(clients(NOISY), ZEROS.to(dtype), gamma=10, momentum=momentum)
+    solver.run(100)
+    assert max(r["residual"] for r in solver.run(100)) < 10 * torch.finfo(dtype).eps
+
+
+def test_steps_of_one_last_digit_that_cancel_are_no_disagreement(recwarn):
+    ends = [fixed(lambda x, s=s: x + s * torch.finfo(x.dtype).eps) for s in (1, -1)]
+    solver = FedExProx(ends, torch.ones(2), gamma=1)
+    solver.run(3)
+    assert (solver.x == 1).all() and not recwarn
+
+
 def test_an_unchanged_mean_is_no_cap():
     pulls = [fixed(lambda x, s=s: x - torch.tensor([1.0, s])) for s in (3, -3)]
     assert [r["alpha"] for r in FedExProx(pulls, torch.zeros(2), gamma=1).run(2)] == [2, 10]

@@ -78,13 +78,15 @@ class Extrapolation:
         """
         mean, spread = replies.means()
         direction, square = mean, float(mean @ mean)
+        # The square below which D, or a change in it, may be all rounding.
+        floor = torch.finfo(x.dtype).eps ** 2 * (float(x @ x) + spread)
         if self.rule == "grads":
-            direction, alpha = self._adapt(x, mean, square, spread, sorted(replies.clients))
+            direction, alpha = self._adapt(x, mean, square, spread, floor, sorted(replies.clients))
         elif self.rule == "stops":
             alpha = (gap + spread / 2) / square if square else 1.0
         else:
             alpha = float(self.rule)
-        if square < _APART * spread and not self._warned:
+        if max(square, floor) < _APART * spread and not self._warned:
             self._warned = True
             warnings.warn(
                 "The clients' steps cancel, so no one point fits them all. FedExProx then ends at "
@@ -94,7 +96,13 @@ class Extrapolation:
         return torch.sub(x, direction, alpha=alpha), alpha, math.sqrt(square)
 
     def _adapt(
-        self, x: Tensor, mean: Tensor, square: float, spread: float, clients: list[int]
+        self,
+        x: Tensor,
+        mean: Tensor,
+        square: float,
+        spread: float,
+        floor: float,
+        clients: list[int],
     ) -> tuple[Tensor, float]:
         """Return the direction and the length of the adaptive step, and remember this round."""
         before, progress = self.previous, {"mark": spread, "waited": 0}
@@ -114,8 +122,8 @@ class Extrapolation:
         if before is not None and before["clients"] == clients:
             # In place, since the round before is done with, and new memory is slow to get.
             moved, changed = before["x"].sub_(x), before["mean"].sub_(mean)
-            below = float(changed @ changed)
-            cap = math.sqrt(float(moved @ moved) / below) if below else math.inf
+            below = max(float(changed @ changed), floor)
+            cap = math.sqrt(float(moved @ moved) / below) if below else 1.0
         return mean, max(1.0, min(spread / square, cap))
 
 
