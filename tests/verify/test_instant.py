@@ -10,7 +10,7 @@ from thalweg.lowrank import _products
 from thalweg.verify import _vision, verify
 from thalweg.verify._papers import instant as paper
 
-BACKWARD = _products.LowRankLinear.backward
+BACKWARD = _products._LinearBackward.backward
 
 
 def backbone():
@@ -37,7 +37,7 @@ def check(monkeypatch, tmp_path):
     for name, value in {"load_backbone": backbone, "_PIXELS": 10, "_DEBIAN": tmp_path}.items():
         monkeypatch.setattr(_vision, name, value)
     monkeypatch.setattr(_vision, "time", types.SimpleNamespace(perf_counter=now))
-    monkeypatch.setattr(_products.LowRankLinear, "backward", staticmethod(cheaper))
+    monkeypatch.setattr(_products._LinearBackward, "backward", staticmethod(cheaper))
     monkeypatch.setattr(paper, "QUICK", paper._Scale(320, 200, 20, (3e-3,), 2))
     # Two hundred images are far noisier than the rule allows for.
     monkeypatch.setattr(paper, "POINTS", 10)
@@ -61,7 +61,7 @@ def test_a_backward_pass_that_saves_nothing_and_points_uphill_is_not_shown(check
         for_x, for_weight, *rest = BACKWARD(ctx, grad)
         return for_x, -for_weight, *rest
 
-    monkeypatch.setattr(_products.LowRankLinear, "backward", staticmethod(uphill))
+    monkeypatch.setattr(_products._LinearBackward, "backward", staticmethod(uphill))
     assert check()[0] == ["not shown"] * 4
 
 

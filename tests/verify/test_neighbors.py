@@ -1,5 +1,7 @@
 """The check on smaller data."""
 
+import sys
+
 import pytest
 
 from thalweg.neighbors import DenoisedNeighbors
@@ -11,6 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:No noise floor")
 
 @pytest.fixture
 def verdicts(monkeypatch):
+    # The same digits, whether or not MNIST is installed.
+    monkeypatch.setitem(sys.modules, "mlxtend", None)
     images, name = paper.load_images()
     coarse = images.reshape(-1, 28, 28)[:1500, ::2, ::2].reshape(1500, -1)
     monkeypatch.setattr(paper, "load_images", lambda: (coarse, name))
