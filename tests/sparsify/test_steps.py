@@ -1,5 +1,7 @@
 """Each step, and the whole stream, against the reference."""
 
+import gc
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,6 +15,7 @@ from thalweg.sparsify._edges import NODE, PAIRS, Edges, offsets
 from thalweg.sparsify._forest import scales
 from thalweg.sparsify._reduce import pivotal_draw, solve_rate
 from thalweg.sparsify._sketch import leverages, make_sketch
+from thalweg.sparsify._tiles import tiled
 
 
 def edges_of(items, weights, *, hyper=False):
@@ -159,3 +162,33 @@ def test_hyperedges_are_told_apart_when_all_hashes_collide(monkeypatch):
     items, weights = reference.random_items(7, 500, hyper=True)
     found = HypergraphSparsifier(7, budget=200).update(items, weights).result()
     assert reference.as_dict(found) == pytest.approx(reference.summed(items, weights))
+
+
+@pytest.mark.parametrize("n", [2**14 + 1, 2**15, 2**15 + 1, 2**32 - 1])
+def test_tiling_only_reorders_the_edges(n):
+    generator = np.random.default_rng(0)
+    pairs = np.concatenate([generator.integers(n, size=(3000, 2)), [[n - 1, n - 2], [0, 1]]])
+    found = tiled(edges_of(pairs, np.arange(len(pairs))), n)
+    order = found.weights.astype(int)
+    assert sorted(order) == list(range(len(pairs))) != list(order)
+    assert np.array_equal(found.nodes.reshape(-1, 2), pairs[order])
+
+
+@pytest.mark.parametrize("hyper", [False, True])
+def test_nothing_of_a_reduction_waits_for_the_cycle_collector(hyper):
+    n, generator = 400, np.random.default_rng(0)
+    pairs = (generator.integers(n, size=(20_000, 1)) + [0, 1] * np.arange(20_000)[:, None] % 19) % n
+
+    def stream():
+        kind = HypergraphSparsifier if hyper else GraphSparsifier
+        kind(n, budget=2 * n).update(pairs).error_estimate()
+
+    stream()
+    gc.collect()
+    gc.disable()
+    try:
+        stream()
+        left = [one for one in gc.get_objects() if type(one) in (_solver.Solver, Cholesky)]
+    finally:
+        gc.enable()
+    assert not left

@@ -20,6 +20,7 @@ from thalweg.sparsify._machine import (
     loop,
     prefetch,
 )
+from thalweg.sparsify._tiles import tiled
 
 # The preconditioner is factored from a sample: a spanning forest, about _PER_NODE more edges at
 # each node, and at least _LEAST_CHANCE of all. That floor bounds how much too heavy a cut can look.
@@ -147,6 +148,7 @@ class Solver:
 
     def __init__(self, graph: Edges, n_nodes: int, forest: np.ndarray, key: Key) -> None:
         self._graph, self._in_forest, self._key = graph, forest, key
+        self._tiled = tiled(graph, n_nodes)
         self.currents, self._degrees = random_currents(graph, n_nodes, make_key(key, "signs"))
         self.inverse_degrees = _inverse(self._degrees)
         self._forest = _Forest(graph.take(np.flatnonzero(forest)), n_nodes)
@@ -161,13 +163,15 @@ class Solver:
         sample = graph.take(chosen[:count])
         sample = Edges.exact(PAIRS, sample.nodes, sample.weights / chances[:count])
         factor, inverse = Cholesky(sample, n_nodes, key), _inverse(sample.degrees(n_nodes))
+        # The closure must not hold the solver, or both would stay until Python looks for cycles.
+        true_inverse = self.inverse_degrees
 
         def precondition(b: np.ndarray) -> np.ndarray:
             # The sample is right at long range, and noisy at each node. So that part of its answer
             # is averaged away, on both sides to keep the symmetry, and the true degrees supply it.
             x = factor.solve(b - laplacian_times(sample, _scaled(b, inverse)))
             x -= _scaled(laplacian_times(sample, x), inverse)
-            x += _scaled(b, self.inverse_degrees)
+            x += _scaled(b, true_inverse)
             return x
 
         return precondition
@@ -183,7 +187,7 @@ class Solver:
             yield energy
             direction *= energy / previous
             direction += guess
-            flows, previous = laplacian_times(self._graph, direction), energy
+            flows, previous = laplacian_times(self._tiled, direction), energy
             curvature = float(np.vdot(direction, flows))
             if not curvature > 0:
                 return

@@ -178,9 +178,10 @@ class EdgeList:
             yield layout.separator.join(self._cells([*names, "weight"][:3])) + "\n"
         decimal = "." if layout.separator == "," else self._decimal
         for begin in range(0, len(weights), ROWS_A_WRITE):
-            pairs, gap = edges[begin : begin + ROWS_A_WRITE].tolist(), layout.separator
+            # Two lists, since one for each edge would keep the garbage collector busy.
+            ends, gap = edges[begin : begin + ROWS_A_WRITE].T.tolist(), layout.separator
             numbers = spelled(weights[begin : begin + ROWS_A_WRITE])
             yield "".join(
                 f"{labels[u]}{gap}{labels[v]}{gap}{number.replace('.', decimal)}\n"
-                for (u, v), number in zip(pairs, numbers, strict=True)
+                for u, v, number in zip(*ends, numbers, strict=True)
             )
