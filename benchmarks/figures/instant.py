@@ -21,9 +21,8 @@ def speed() -> str:
         "layer's backward pass. In float32, on one thread. The checkpointed rows leave out the "
         "block being recomputed."
     )
-    return block(
-        model.caption(setting, "torch", beside=[layers]), table(rows), table(layers["rows"])
-    )
+    single = [row | {"ranks": ", ".join(map(str, row["ranks"]))} for row in layers["rows"]]
+    return block(model.caption(setting, "torch", beside=[layers]), table(rows), table(single))
 
 
 def accuracy() -> str:
