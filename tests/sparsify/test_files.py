@@ -3,6 +3,8 @@
 import gzip
 import json
 import lzma
+import math
+from decimal import Context, Decimal
 
 import networkx as nx
 import numpy as np
@@ -14,9 +16,11 @@ from scipy import sparse
 from typer.testing import CliRunner
 
 from tests.sparsify import reference
+from thalweg._io import Source
 from thalweg.cli._app import app
 from thalweg.sparsify import sparsify, spectral_error
 from thalweg.sparsify._files import _rows
+from thalweg.sparsify._files._numbers import read_weights
 
 WANTED = {("007", "7"): 1.5, ("7", "NA"): 2.25, ("007", "Zoë"): 3.0, ("1e5", "NA"): 0.5}
 CSV = "source,target,weight\n007,7,1.5\n7,NA,2.25\nZoë,007,3\n1e5,NA,0.5\n"
@@ -190,6 +194,28 @@ def test_many_long_labels_and_a_hub_across_blocks(file, monkeypatch):
     monkeypatch.setattr(_rows, "_BLOCK", 4096)
     labels = [f"{number * 0x9E3779B97F4A7C15 % 2**64}" for number in range(1, 5000)]
     assert read(file("".join(f"0 {x}\n" for x in labels * 2))) == {("0", x): 2 for x in labels}
+
+
+@pytest.mark.parametrize("separator", ",\t ")
+def test_bare_labels_of_any_length_differ_by_any_one_byte(separator, file):
+    labels = [f"{'x' * n}{odd}{'x' * m}" for n in range(18) for m in range(18) for odd in "-é\x01"]
+    labels += ["x" * n for n in range(1, 36)]
+    text = "".join(f"{x}{separator}hub\nhub{separator}{x}\n" for x in labels)
+    found = read(file(text), separator=separator, header=False)
+    assert found == {tuple(sorted(("hub", x))): 2 for x in labels}
+
+
+def test_long_decimals_are_rounded_as_python_rounds_them(file):
+    random = np.random.default_rng(0)
+    values = (10 ** random.uniform(-8, 20, 20_000)).tolist()
+    cells = [repr(x) for x in values] + [f"{x:.{i % 26}f}" for i, x in enumerate(values)]
+    # Halfway between two floats, or as near to it as 17 to 19 digits come.
+    for i, x in enumerate(values):
+        tie = (Decimal(x) + Decimal(math.nextafter(x, math.inf))) / 2
+        cells.append(f"{Context(prec=17 + i % 3).plus(tie):f}")
+    cells += [str(base + i) for base in (2**53, 10**18, 2**63, 2**64) for i in range(-3, 4)]
+    rows = _rows.split(Source(file("")), "\n".join([*cells, ""]).encode(), ",")[0]
+    assert read_weights(rows, rows.first).tolist() == list(map(float, cells))
 
 
 def test_an_endless_line_and_a_changing_file_are_refused(file, monkeypatch):

@@ -1,4 +1,4 @@
-"""How kernels are compiled, and what numba has no word for: a prefetch, and whole-row arithmetic.
+"""How kernels are compiled, and the instructions that numba has no word for.
 
 A row is one float64 of a vector, or the ``COLUMNS`` of a matrix: a cache line, and two AVX
 instructions. Numba would take its elements one at a time, as it cannot rule out an overlap.
@@ -89,6 +89,16 @@ def add_difference(typing: Any, y: Any, i: Any, factor: Any, x: Any, j: Any, k: 
         rows.add(rows.builder.fsub(rows.load(3, 4), rows.load(3, 5)))
 
     return types.void(y, i, types.float64, x, j, k), emit
+
+
+@intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """Return ``a * b + c``, rounded once."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.fma(*values)
+
+    return types.float64(types.float64, types.float64, types.float64), emit
 
 
 @intrinsic

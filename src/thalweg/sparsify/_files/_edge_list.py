@@ -71,7 +71,7 @@ class EdgeList:
                 "the separator, or pass --separator.",
             )
             rows = self._without_headers(rows)
-            cells = rows.first[:, None] + ends
+            cells = np.column_stack([rows.first + column for column in ends])
             sizes = rows.sizes(cells)
             rows.refuse((sizes[:, 0] == 0) | (sizes[:, 1] == 0), "has an empty label. Mend it.")
             nodes = self._numbers.number(rows, cells.ravel()).reshape(-1, 2)
@@ -87,6 +87,8 @@ class EdgeList:
             name = header[column].encode()
             alike = alike[rows.sizes(rows.first[alike] + column) == len(name)]
             for place, byte in enumerate(name):
+                if not len(alike):
+                    return rows
                 alike = alike[rows.text[rows.ends[rows.first[alike] + column] + place] == byte]
         names = list(map(column_name, header))
         repeats = [i for i in alike.tolist() if list(map(column_name, rows.row(i))) == names]

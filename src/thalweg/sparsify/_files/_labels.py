@@ -6,9 +6,10 @@ import numpy as np
 
 from thalweg.sparsify._coins import bits
 from thalweg.sparsify._files._rows import Rows
+from thalweg.sparsify._files._words import head, word_at
 from thalweg.sparsify._machine import loop, prefetch
 
-_WORD, _AHEAD = 7, 16
+_SHORT, _AHEAD = 7, 16
 
 
 @loop
@@ -16,12 +17,12 @@ def _fill_keys(text: np.ndarray, ends: np.ndarray, cells: np.ndarray, keys: np.n
     """A label of up to seven bytes, none of them NUL, is its own key. The rest get a hash < 0."""
     for i in range(len(cells)):
         begin, end = ends[cells[i]], ends[cells[i] + 1]
-        key = np.int64(0)
-        for at in range(begin, end):
-            if key >> 8 * _WORD:
-                key = np.int64(bits(np.uint64(key), 0) >> np.uint64(16))
-            key = key << 8 | text[np.uint64(at)]
-        keys[i] = key if end - begin <= _WORD else key | -(2**63)
+        key = head(text, begin, end - begin)
+        while end - begin > 8:
+            begin += 8
+            key = bits(key, 0) ^ head(text, begin, end - begin)
+        long = end - ends[cells[i]] > _SHORT
+        keys[i] = np.int64(key) | -(2**63) if long else np.int64(key)
 
 
 @loop
@@ -38,11 +39,14 @@ def _look_up(
         slot = np.int64(bits(np.uint64(keys[i]), 0)) & mask
         while table[slot, 0] != 0:
             same = table[slot, 0] == keys[i]
-            if same and size > _WORD:
+            if same and size > _SHORT:
                 first = own_ends[table[slot, 1]]
                 same = own_ends[table[slot, 1] + 1] - first == size
-                for j in range(size if same else 0):
-                    same &= own_text[np.uint64(first + j)] == text[np.uint64(begin + j)]
+                left = size
+                while same and left > 0:
+                    # From the end, where the first word may overlap the second.
+                    left = max(0, left - 8)
+                    same = word_at(own_text, first + left) == word_at(text, begin + left)
             if same:
                 break
             slot = (slot + 1) & mask

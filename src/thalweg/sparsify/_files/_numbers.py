@@ -7,27 +7,42 @@ from scipy.io import mmread
 
 from thalweg._io import to_number
 from thalweg.sparsify._files._rows import Rows
-from thalweg.sparsify._machine import loop, part
+from thalweg.sparsify._machine import loop, multiply_add, part
 
 _ZERO, _POINT, _COMMA, _PLUS, _MINUS, _E, _NEWLINE = b"0.,+-e\n"
 # What stands in for a number that is still to be worked out: by SciPy, or one at a time.
 _LONG, _ODD = -1.0, -2.0
-# Up to 15 digits and their power of ten are exact in float64, so their quotient is rounded once.
-_TENS = np.array([10**k for k in range(16)], float)
+# The powers of ten that are exact in float64.
+_TENS = np.array([10**k for k in range(23)], float)
+_FULL = 10**18
 
 
 @part
 def _digits(text: np.ndarray, at: int, end: int, value: int) -> tuple[int, int]:
+    """Append digits to ``value``, which stays at ``_FULL`` or more once it is there."""
     while at < end and _ZERO <= text[np.uint64(at)] <= _ZERO + 9:
-        at, value = at + 1, value * 10 + (text[np.uint64(at)] - _ZERO)
+        at, value = at + 1, min(value, _FULL // 10) * 10 + (text[np.uint64(at)] - _ZERO)
     return at, value
+
+
+@part
+def _quotient(value: int, power: float) -> float:
+    """Return ``value / power`` rounded once, or ``_LONG`` if it is too near a tie to tell."""
+    high = float(value)
+    first = high / power
+    if value < 2**53:
+        return first
+    # The remainder of a rounded quotient is exact, so ``rest`` is off by only two roundings.
+    rest = (multiply_add(-first, power, high) + (value - np.int64(high))) / power
+    below, above = first + rest * (1 - 2.0**-40), first + rest * (1 + 2.0**-40)
+    return below if below == above else _LONG
 
 
 @loop
 def _parse(
     text: np.ndarray, ends: np.ndarray, cells: np.ndarray, mark: int, out: tuple[np.ndarray, ...]
 ) -> int:
-    """Read short plain numbers. Copy the other plain ones to a list, and return its size."""
+    """Read decimals of up to 18 digits. Copy other plain numbers to a list, and return its size."""
     values, listed = out
     size = 0
     for i in range(len(cells)):
@@ -38,9 +53,10 @@ def _parse(
             at, value = _digits(text, at + 1, end, value)
             decimals = at - point - 1
         digits = point - begin + decimals
-        if at == end and 0 < digits < len(_TENS):
-            values[i] = value / _TENS[decimals]
-            continue
+        if at == end and digits > 0 and value < _FULL and decimals < len(_TENS):
+            values[i] = _quotient(value, _TENS[decimals])
+            if values[i] != _LONG:
+                continue
         if at + 1 < end and text[at] | 32 == _E:
             power = at + 1 + (text[at + 1] == _PLUS or text[at + 1] == _MINUS)
             at = _digits(text, power, end, 0)[0] if 0 < end - power < 4 else begin

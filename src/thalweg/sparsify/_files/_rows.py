@@ -13,6 +13,7 @@ import numpy as np
 from thalweg._io import Source
 from thalweg._io._text import RECORD_LIMIT
 from thalweg.errors import InputError
+from thalweg.sparsify._files._words import SPARE, clear_bytes, marks, put_word, word_at
 from thalweg.sparsify._machine import loop, part
 
 # As a separator, a space stands for any run of spaces and tabs.
@@ -62,12 +63,12 @@ def _cell(
     if data[at] == _QUOTE:
         return _quoted(data, at, separator, text, size)
     first, other = size, _TAB if separator == _SPACE else separator
-    # Unsigned indices spare each byte a test for a negative one.
-    byte = data[at]
-    while (byte != separator) & (byte != other) & (byte != _NEWLINE):
-        text[np.uint64(size)] = byte
-        at, size = at + 1, size + 1
-        byte = data[np.uint64(at)]
+    count = 8
+    while count == 8:
+        word = word_at(data, at)
+        put_word(text, size, word)
+        count = clear_bytes(marks(word, separator) | marks(word, other) | marks(word, _NEWLINE))
+        at, size = at + count, size + count
     while size > first and _is_blank(text[size - 1], separator):
         size -= 1
     return at, size
@@ -152,7 +153,7 @@ class Rows:
 
     def sizes(self, cells: np.ndarray) -> np.ndarray:
         """Return the number of bytes in each of these cells."""
-        return self.ends[cells + 1] - self.ends[cells]
+        return self.ends[1:].take(cells) - self.ends.take(cells)
 
     def error_at(self, cell: int, cause: str) -> InputError:
         """Return the error for a fault in a cell."""
@@ -168,9 +169,9 @@ class Rows:
 
 def split(source: Source, data: bytes, separator: str, line: int = 1) -> tuple[Rows, int, int, int]:
     """Return the rows of whole lines, the bytes and the lines that they take, and any fault."""
-    array = np.frombuffer(data, np.uint8)
+    array = np.frombuffer(data + bytes(SPARE), np.uint8)[: data.rfind(b"\n") + 1]
     most = np.count_nonzero(array == _NEWLINE) + 1
-    text, ends = np.empty(len(data), np.uint8), np.empty(len(data) + 2, np.int64)
+    text, ends = np.empty(len(array) + SPARE, np.uint8), np.empty(len(array) + 2, np.int64)
     starts, lines = np.zeros(most, np.int64), np.empty(most, np.int64)
     ends[0], comments = 0, np.empty((most, 2), np.int64)
     out = text, ends, starts, lines, comments
@@ -190,7 +191,7 @@ def read_rows(
         data = rest + block.encode()
         while line <= skip and b"\n" in data:
             data, line = data.partition(b"\n")[2], line + 1
-        rows, used, n_lines, fault = split(source, data[: data.rfind(b"\n") + 1], separator, line)
+        rows, used, n_lines, fault = split(source, data, separator, line)
         yield rows
         rest, line = data[used:], line + n_lines
         if fault == _BROKEN:
