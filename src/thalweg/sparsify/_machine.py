@@ -103,17 +103,15 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, x: Any, i: Any) -> Any:
-    """Start to fetch ``x[i]`` from memory: a number, or both ends of a row."""
+    """Start to fetch the cache line in which ``x[i]``, a number or a row, begins."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         array, byte = context.make_array(x)(context, builder, values[0]), cgutils.voidptr_t
         stride = builder.extract_value(array.strides, 0)
         first = builder.mul(context.cast(builder, values[1], i, types.intp), stride)
-        last = builder.add(first, builder.sub(stride, stride.type(1)))
         kind = ir.FunctionType(ir.VoidType(), [byte, _INT, _INT, _INT])
         function = builder.module.declare_intrinsic("llvm.prefetch", [byte], kind)
-        for offset in (first, last)[: x.ndim]:
-            address = builder.gep(builder.bitcast(array.data, byte), [offset])
-            builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
+        address = builder.gep(builder.bitcast(array.data, byte), [first])
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
 
     return types.void(x, i), emit

@@ -75,8 +75,10 @@ def leverage(sketch: np.ndarray, nodes: np.ndarray, begin: int, end: int, weight
 def look_ahead(sketch: np.ndarray, nodes: np.ndarray, place: int) -> None:
     """Start to fetch the rows of two nodes that come soon after ``nodes[place]``."""
     place = min(place + _AHEAD, len(nodes) - 2)
-    prefetch(sketch, nodes[place])
-    prefetch(sketch, nodes[place + 1])
+    for node in (nodes[place], nodes[place + 1]):
+        # A row lies on two cache lines.
+        prefetch(sketch, node)
+        prefetch(sketch[node], WIDTH - 1)
 
 
 @loop

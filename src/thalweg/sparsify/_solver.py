@@ -38,7 +38,7 @@ def _add_flows(nodes: np.ndarray, weights: np.ndarray, x: np.ndarray, y: np.ndar
     for edge in range(len(weights)):
         u, v, weight = nodes[2 * edge], nodes[2 * edge + 1], weights[edge]
         ahead = min(2 * (edge + _AHEAD), len(nodes) - 2)
-        for end in (nodes[ahead], nodes[ahead + 1]):
+        for end in (nodes[np.uint64(ahead)], nodes[np.uint64(ahead + 1)]):
             prefetch(x, end)
             prefetch(y, end)
         add_difference(y, u, weight, x, u, v)
