@@ -228,6 +228,7 @@ def drop_a_weight(folder):
         ),
         (lambda folder: (folder / "config.json").unlink(), "config.json"),
         (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "tokenizer"),
+        (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
         (lambda folder: tiny.save(folder, "bert"), "not a causal model"),
         (lambda folder: tiny.save(folder, vocabulary=100), "line 1: .* 100 embeddings"),
     ],
@@ -237,6 +238,13 @@ def test_a_model_that_cannot_be_trained_is_refused(llama, rows_file, tmp_path, s
     with pytest.raises(ValueError, match=message):
         finetune(source, rows_file, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_model_saved_without_its_tokenizer_is_refused(family, rows_file, tmp_path):
+    tiny.model(family).save_pretrained(tmp_path / "model")
+    with pytest.raises(ValueError, match="tokenizer"):
+        finetune(tmp_path / "model", rows_file, out=tmp_path / "out", max_steps=1, samples=0)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def inspect_model(settings: Settings) -> ModelInfo:
         skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **trust)
     with _loading(name, "the tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(name, **trust)
-        if not tokenizer("Some text.", add_special_tokens=False)["input_ids"]:
+        if _is_blank(tokenizer):
             raise InputError(f"{name}: has no tokenizer files. Save the tokenizer beside it.")
     _choose_template(tokenizer, settings.chat_template)
     dtype = settings.dtype or (stored if stored in DTYPES else None)
@@ -85,6 +85,16 @@ def inspect_model(settings: Settings) -> ModelInfo:
             raise InputError(f"{name}: names no end token. Set eos_token in its tokenizer.")
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stop_ids[0])
     return ModelInfo(config, tokenizer, skeleton, dtype, stop_ids)
+
+
+def _is_blank(tokenizer: Any) -> bool:
+    """Tell whether transformers made this tokenizer up, as it does where the files are missing.
+
+    Such a one has special tokens and at most one other. It turns any text into nothing, or into
+    the unknown token, which a model would learn to a perfect loss.
+    """
+    size = tokenizer.vocab_size
+    return size - sum(i < size for i in set(tokenizer.all_special_ids)) < 2
 
 
 def _choose_template(tokenizer: Any, choice: str | None) -> None:
