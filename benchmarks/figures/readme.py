@@ -151,7 +151,7 @@ def scoreboard() -> str:
     first = saved_run(next(iter(METHODS)))
     first.command = "thalweg verify"
     minutes = sum(paper(card)["seconds"] for card in METHODS) / 60
-    goal = at_most("All papers, on two cores", minutes, 25, " minutes")
+    goal = at_most("All papers' checks added up, on two cores", minutes, 25, " minutes")
     return block(first.caption("", "torch", "transformers"), table(rows), targets(goal))
 
 

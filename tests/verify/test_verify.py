@@ -4,6 +4,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from thalweg._report import Lines
 from thalweg.cli._app import app
 from thalweg.verify import _papers, list_papers, verify
 from thalweg.verify._catalogue import load_paper
@@ -100,6 +101,21 @@ def test_ctrl_c_keeps_the_report_so_far(add_paper, tmp_path):
     add_paper("slow", "raise KeyboardInterrupt")
     done = thalweg("--report", page := tmp_path / "a.html")
     assert done.exit_code == 130 and "holds" in done.stdout and "1 held" in page.read_text()
+
+
+def test_a_plot_is_drawn_once_however_many_papers_follow(add_paper, tmp_path, monkeypatch):
+    titles, draw = [], Lines.draw
+    monkeypatch.setattr(Lines, "draw", lambda p, axes: (titles.append(p.title), draw(p, axes)))
+    for name in "abc":
+        plot = f"Lines({name!r}, 'toss', [Series('heads', [1, 2], [0, 1])])"
+        imports = "from thalweg._report import Lines, Series"
+        add_paper(name, f"{imports}; return Evidence('', dict(heads=9), [{plot}])")
+    verify()
+    assert titles == []
+    verify(report=tmp_path / "a.html")
+    assert titles == ["a", "b", "c"]
+    page = (tmp_path / "a.html").read_text()
+    assert all(f'alt="Plot: {name}" src="data:image/svg+xml' in page for name in "abc")
 
 
 def test_bad_input_is_refused_before_anything_runs(add_paper, tmp_path):

@@ -12,6 +12,7 @@ from thalweg._report._page import (
     Picture,
     Section,
     Table,
+    drawn,
     write_page,
 )
 from thalweg._report._plots import Bars, Intervals, Lines, Series, check_picture, save_picture
@@ -33,6 +34,7 @@ __all__ = [
     "Series",
     "Table",
     "check_picture",
+    "drawn",
     "save_picture",
     "write_page",
 ]

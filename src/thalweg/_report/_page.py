@@ -89,7 +89,25 @@ class Picture:
         return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
 
 
-Block = Facts | Notes | Table | Card | Paragraph | Grid | Code | Picture | Lines | Bars | Intervals
+@dataclass(frozen=True)
+class Drawn:
+    """A plot that is drawn already."""
+
+    title: str
+    address: str
+
+    def image(self) -> str:
+        """Return it as a data address."""
+        return self.address
+
+
+Plot = Lines | Bars | Intervals
+Block = Facts | Notes | Table | Card | Paragraph | Grid | Code | Picture | Plot | Drawn
+
+
+def drawn(blocks: Sequence[Block]) -> list[Block]:
+    """Draw the plots among some blocks, for a page that will be written many times."""
+    return [Drawn(b.title, b.image()) if isinstance(b, Plot) else b for b in blocks]
 
 
 @dataclass(frozen=True)

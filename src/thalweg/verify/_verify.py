@@ -44,6 +44,7 @@ def verify(
     for name in wanted:
         check_choice("NAME", name, titles)
     page = None if report is None else check_target(Path(report).expanduser(), force=force)
+    from thalweg._report import drawn
     from thalweg.verify._check import LOG, check_paper
     from thalweg.verify._page import write_report
 
@@ -52,11 +53,12 @@ def verify(
     blocks = {}
     for number, name in enumerate(wanted, 1):
         LOG.info("Checking %s (%s of %s)", name, number, len(wanted))
-        entry, blocks[name] = check_paper(name, titles[name], full=full)
+        entry, evidence = check_paper(name, titles[name], full=full)
         result["papers"].append(entry)
         if on_paper is not None:
             on_paper(entry)
         if page is not None:
+            blocks[name] = drawn(evidence)
             write_report(page, result, blocks)
     if page is not None:
         LOG.info("Report: %s", page)
