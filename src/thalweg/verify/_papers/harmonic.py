@@ -87,7 +87,7 @@ def _stays_in_cone(figures: dict[str, Any]) -> tuple[bool, str]:
 
 def _beats(peer: str, figures: dict[str, Any]) -> tuple[bool, str]:
     if "poisson" not in figures:
-        raise NotTestedError("It takes about twenty minutes. Pass --full.")
+        raise NotTestedError("It takes twenty to forty minutes. Pass --full.")
     ours, theirs = (figures["poisson"][name]["means"]["test"] for name in (OURS, peer))
     return ours < min(ERROR, theirs / SHARE), f"Mean errors, tuned: {_errors(figures['poisson'])}."
 
