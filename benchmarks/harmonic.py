@@ -144,24 +144,26 @@ def poisson() -> Rows:
 
 
 def kovasznay() -> Rows:
-    """Relative L2 error on one seed. Each method's best settings of the short run go on."""
+    """Relative L2 error on one seed. Two methods go at a time."""
     rates = [{"lr": lr} for lr in (1e-3, 3e-3, 1e-2)]
     weighted = [rate | {"weight": weight} for rate in rates for weight in (10, 100)]
-    rows = []
-    for name, method, grid in (
-        (OURS, OURS, rates),
-        (_balancing.WIDE_PEER, _balancing.WIDE_PEER, rates),
-        ("plain sum", _balancing.WEIGHTS, rates),
-        ("tuned fixed weights", _balancing.WEIGHTS, weighted),
-    ):
-        short = [(_balancing.train(_pinn.kovasznay, method, 1200, one, 0), one) for one in grid]
-        found, best = min(short, key=lambda pair: pair[0]["validation"])
-        rows.append({"": name} | best | {"1,200 steps": found["test"]})
-        for steps in (8000, 32_000):
-            found = _balancing.train(_pinn.kovasznay, method, steps, best, 0)
-            rows[-1][f"{steps:,} steps"] = found["test"]
-        print(rows[-1], flush=True)
-    return rows
+    names = (OURS, _balancing.WIDE_PEER, "plain sum", "tuned fixed weights")
+    methods = (OURS, _balancing.WIDE_PEER, _balancing.WEIGHTS, _balancing.WEIGHTS)
+    with ProcessPoolExecutor(2) as pool:
+        rows = pool.map(tuned_flow, methods, (rates, rates, rates, weighted))
+        return [{"": name} | row for name, row in zip(names, rows, strict=True)]
+
+
+def tuned_flow(method: str, grid: list[dict[str, Any]]) -> dict[str, Any]:
+    """Tune at 8,000 steps: at 1,200, a method may be on its plateau at every rate."""
+
+    def run(steps: int, settings: dict[str, Any]) -> dict[str, Any]:
+        return _balancing.train(_pinn.kovasznay, method, steps, settings, 0)
+
+    tried = [(run(8000, settings), settings) for settings in grid]
+    found, best = min(tried, key=lambda pair: pair[0]["validation"])
+    runs = {1200: run(1200, best), 8000: found, 32_000: run(32_000, best)}
+    return best | {f"{steps:,} steps": one["test"] for steps, one in runs.items()}
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def kovasznay() -> str:
     ]
     setting = (
         "The relative L2 error at Re 40, with six losses, on one seed. Each method keeps its best "
-        "rate and weight of the short run."
+        "rate and weight at 8,000 steps."
     )
     return block(saved.caption(setting), table(rows))
 
