@@ -6,10 +6,15 @@ import gzip
 import json
 import lzma
 import os
+import secrets
+import shutil
+import stat
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from thalweg._io._access import create_file
 from thalweg.errors import InputError, StorageError, ThalwegError
 
 PACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -18,20 +23,46 @@ PACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
     ".xz": lambda file: lzma.LZMAFile(file, "wb", preset=1),  # noqa: SIM115 (entered on use)
     ".bz2": lambda file: bz2.BZ2File(file, "wb"),
 }
+# The folders that this process has locked.
+CLAIMED: set[Path] = set()
 
 
 def check_target(path: Path, *, force: bool, inputs: Iterable[Path] = ()) -> Path:
     """Refuse, before any work is done, a place for a result that would lose something or fail."""
-    if path.is_dir():
-        raise InputError(f"{path}: is a folder. Name a file to write.")
-    if path.exists():
-        if any(source.exists() and path.samefile(source) for source in inputs):
+    status = _status(path)
+    if status is not None and _is_stream(status):
+        return path
+    if status is not None:
+        if any(os.path.exists(source) and path.samefile(source) for source in inputs):  # noqa: PTH110
             raise InputError(f"{path}: is also an input. Name another file to write.")
         if not force:
-            raise InputError(f"{path}: exists. Name another file, or pass --force to replace it.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise InputError(f"{path.parent}: is not a folder that can be written to.")
+            raise _taken(path)
+    folder = (path.resolve() if path.is_symlink() else path).parent
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"{folder}: is not a folder that can be written to.")
     return path
+
+
+def _status(path: Path) -> os.stat_result | None:
+    """Return what is at the end of ``path``'s links, if anything. It must be fit to write to."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be used ({error.strerror}). Name another file.") from None
+    if not (stat.S_ISREG(status.st_mode) or _is_stream(status)):
+        kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a disk or a socket"
+        raise InputError(f"{path}: is {kind}. Name a file to write.")
+    return status
+
+
+def _is_stream(status: os.stat_result) -> bool:
+    return stat.S_ISFIFO(status.st_mode) or stat.S_ISCHR(status.st_mode)
+
+
+def _taken(path: Path) -> InputError:
+    return InputError(f"{path}: exists. Name another file, or pass --force to replace it.")
 
 
 @contextlib.contextmanager
@@ -53,43 +84,107 @@ def storage_errors(path: Path, *also: type[Exception]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, *also: type[Exception]) -> Iterator[IO[bytes]]:
-    """Open a file beside ``path`` that takes its place once the block ends without an error."""
-    # A fixed name, so that a killed writer's leftover is overwritten and does not pile up.
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with storage_errors(path, *also):
-            with partial.open("wb") as file:
+def replacing(
+    path: Path, *also: type[Exception], no_wider_than: Iterable[Path] = (), force: bool = True
+) -> Iterator[IO[bytes]]:
+    """Open a file beside ``path`` that takes its place once the block ends without an error.
+
+    A symbolic link is followed, and a file that is replaced hands on its mode and owner. A pipe
+    or a device stays what it is, and receives the content once that is whole.
+
+    Args:
+        path: The file to write.
+        *also: A library's own errors for a failed write.
+        no_wider_than: Inputs that the file quotes. From its creation on, it is closed to whoever
+            cannot read them.
+        force: Whether to replace a file that is there by the end, such as another command's.
+    """
+    status = _status(path)
+    with storage_errors(path, *also):
+        if status is not None and _is_stream(status):
+            with (
+                tempfile.TemporaryFile() as spool,
+                open(spool.fileno(), "wb", closefd=False) as file,
+            ):
                 yield file
-            publish(partial, path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+                file.close()
+                spool.seek(0)
+                with path.open("wb") as stream:
+                    shutil.copyfileobj(spool, stream)
+            return
+        target = path.resolve()
+        partial = _partial_name(target)
+        created = create_file(partial, like=status, no_wider_than=list(no_wider_than))
+        try:
+            with created, open(created.fileno(), "wb", closefd=False) as file:
+                yield file
+                file.close()
+                os.fsync(created.fileno())
+            if force:
+                partial.replace(target)
+            elif not _rename_if_free(partial, target):
+                raise _taken(path)
+            _sync_folder(target.parent)
+        finally:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+
+
+def _partial_name(target: Path) -> Path:
+    if CLAIMED.isdisjoint(target.parents):
+        # Short enough for any file system, whatever the length of the target's name.
+        return target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.partial")
+    # The lock keeps other writers out, so a file of this name is a killed run's leftover. With a
+    # fixed name, half-written checkpoints do not pile up.
+    partial = target.with_name(f".{target.name}.partial")
+    partial.unlink(missing_ok=True)
+    return partial
+
+
+def _rename_if_free(finished: Path, path: Path) -> bool:
+    try:
+        # Unlike a rename, this fails if the name is taken. The caller removes the old name.
+        os.link(finished, path)
+    except OSError:
+        if path.exists():
+            return False
+        # The file system has no hard links.
+        finished.replace(path)
+    return True
 
 
 @contextlib.contextmanager
-def packing(path: Path) -> Iterator[IO[bytes]]:
+def packing(
+    path: Path, *, no_wider_than: Iterable[Path] = (), force: bool = True
+) -> Iterator[IO[bytes]]:
     """Open a file as :func:`replacing` does, compressed if its name says so."""
     pack = PACKERS.get(path.suffix.lower(), contextlib.nullcontext)
-    with replacing(path) as file, pack(file) as packed:
+    with replacing(path, no_wider_than=no_wider_than, force=force) as file, pack(file) as packed:
         yield packed
 
 
 def publish(finished: Path, path: Path) -> None:
-    """Rename a finished file to ``path``, so that it also survives a loss of power."""
+    """Rename a finished file to ``path``, so that it also survives a loss of power.
+
+    A link at ``path`` is replaced and not followed, since it may lead to a base model's file.
+    """
     with finished.open("r+b") as file:
         os.fsync(file.fileno())
     finished.replace(path)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
     # Windows and some network file systems cannot sync a folder.
     with contextlib.suppress(OSError):
-        folder = os.open(path.parent, os.O_RDONLY)
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:
             os.close(folder)
 
 
-def write_json(path: Path, value: Any) -> None:
-    """Write standard JSON, atomically."""
-    with replacing(path) as file:
+def write_json(path: Path, value: Any, *, no_wider_than: Iterable[Path] = ()) -> None:
+    """Write standard JSON, as :func:`replacing` does."""
+    with replacing(path, no_wider_than=no_wider_than) as file:
         file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")

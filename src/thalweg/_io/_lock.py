@@ -6,7 +6,7 @@ from pathlib import Path
 
 import filelock
 
-from thalweg._io._atomic import storage_errors
+from thalweg._io._atomic import CLAIMED, storage_errors
 from thalweg.errors import InputError
 
 LOCK = ".lock"
@@ -16,11 +16,16 @@ LOCK = ".lock"
 def claim_folder(path: Path, work: Path) -> Iterator[None]:
     """Create and lock a folder. One that is new and still empty at the end is removed again.
 
-    The lock's file stays while ``work`` exists, since removing it could let two waiters in.
+    The lock's file stays while ``work`` exists, and so does one that no run of ours made.
     """
     if path.exists() and not path.is_dir():
         raise InputError(f"{path}: is a file. Give a folder.")
-    created, lock = not path.exists(), filelock.FileLock(path / LOCK)
+    file = path / LOCK
+    # Taking the lock would empty the file.
+    if file.is_symlink() or (file.exists() and (not file.is_file() or file.stat().st_size)):
+        raise InputError(f"{file}: is not a run's lock, and is in the way. Move it.")
+    created, ours = not path.exists(), work.exists() or not file.exists()
+    lock = filelock.FileLock(file)
     with storage_errors(path):
         path.mkdir(parents=True, exist_ok=True)
         try:
@@ -29,12 +34,16 @@ def claim_folder(path: Path, work: Path) -> Iterator[None]:
             raise InputError(
                 f"{path}: another run is using it. Wait for it, or give another folder."
             ) from None
+    CLAIMED.add(folder := path.resolve())
     try:
         yield
     finally:
+        CLAIMED.discard(folder)
+        # Removed while it is held: afterwards it could be the next run's, and let a third one in.
+        with contextlib.suppress(OSError):
+            if ours and not work.exists():
+                file.unlink()
         lock.release()
         with contextlib.suppress(OSError):
-            if not work.exists():
-                (path / LOCK).unlink(missing_ok=True)
             if created:
                 path.rmdir()

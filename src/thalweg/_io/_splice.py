@@ -15,18 +15,21 @@ _MARK = "\ufeff"
 Edit = tuple[int, dict[int, str]]
 
 
-def splice(source: Source, form: Form, edits: Iterable[Edit], out: Path) -> None:
+def splice(
+    source: Source, form: Form, edits: Iterable[Edit], out: Path, *, force: bool = True
+) -> None:
     """Copy a table to ``out``, which is compressed if its name says so.
 
     Args:
         source: The table.
         form: How its rows are written.
         edits: In order, the line on which a row starts, and its new cells by their places.
-        out: Written beside itself, and renamed.
+        out: Written beside itself, and renamed. It is no more readable than the table.
+        force: Whether to replace ``out``.
     """
     codec = _exact_codec(source)
     encoder = codecs.getincrementalencoder(codec)()
-    with packing(out) as packed:
+    with packing(out, no_wider_than=[source.path], force=force) as packed:
         for text in _edited(_raw_lines(source, codec), form, edits):
             packed.write(encoder.encode(text))
         packed.write(encoder.encode("", final=True))

@@ -1,5 +1,6 @@
 """What ``thalweg plan`` does: make a plan, judge it, and write it with its picture."""
 
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import check_target
+from thalweg._io import check_target, replacing
 from thalweg._report import Lines, Series, check_picture, save_picture
 from thalweg.batching._curve import Curve
 from thalweg.batching._fit import usable_points
 from thalweg.batching._law import ScalingLaw, warn_of_reach
 from thalweg.batching._pilots import Pilots
 from thalweg.batching._plan import Plan, samples_seen, steady_sizes
+from thalweg.batching._plan_file import write_plan
 from thalweg.batching._seesaw import count_base_steps, seesaw
 from thalweg.batching._shapes import Shape
 from thalweg.batching._switch import Planner
@@ -35,6 +37,7 @@ class Targets:
             else check_target(Path(path).expanduser(), force=force, inputs=inputs)
             for path in (out, plot)
         )
+        self._inputs, self._force = inputs, force
         if self._plot is not None:
             check_picture(self._plot)
             if self._out is not None and self._out.resolve() == self._plot.resolve():
@@ -43,9 +46,15 @@ class Targets:
     def write(self, plan: Plan, plots: Sequence[Lines]) -> dict[str, Any]:
         """Write both, and return what every plan's description has."""
         if self._out is not None:
-            plan.to_csv(self._out)
+            write_plan(self._out, plan.batch_sizes, plan.lr_factors, force=self._force)
         if self._plot is not None:
-            save_picture(self._plot, plots)
+            # The picture shows the pilots' names and losses, so it is as private as their logs.
+            with (
+                tempfile.TemporaryDirectory() as folder,
+                replacing(self._plot, no_wider_than=self._inputs, force=self._force) as file,
+            ):
+                save_picture(drawn := Path(folder, self._plot.name), plots)
+                file.write(drawn.read_bytes())
         files = {"out": self._out, "plot": self._plot}
         totals = {"steps": len(plan), "total_samples": plan.total_samples, "stages": plan.stages}
         return totals | {name: path and str(path) for name, path in files.items()}

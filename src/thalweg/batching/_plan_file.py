@@ -15,9 +15,9 @@ VERSION = 1
 _NEEDED = {"step", "batch_size"}
 
 
-def write_plan(path: Path, sizes: np.ndarray, factors: np.ndarray) -> None:
+def write_plan(path: Path, sizes: np.ndarray, factors: np.ndarray, *, force: bool = True) -> None:
     """Write the steps, numbered from 1, with factors that read back bit for bit."""
-    with replacing(path) as file:
+    with replacing(path, force=force) as file:
         file.write(b"step,batch_size,lr_factor\n")
         for step, row in enumerate(zip(sizes.tolist(), factors.tolist(), strict=True), 1):
             file.write(b"%d,%d,%r\n" % (step, *row))

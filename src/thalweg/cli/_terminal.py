@@ -1,6 +1,7 @@
 """What all commands share: the two streams, safe text, and exit codes."""
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -20,6 +21,10 @@ from thalweg.errors import InputError, MissingExtraError, ThalwegError
 OUT = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 ERR = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 _LEADER_GRACE = 5.0
+_PATH_FAULTS = {
+    getattr(errno, name)
+    for name in ("EACCES", "EEXIST", "EISDIR", "ELOOP", "ENAMETOOLONG", "ENOENT", "ENOTDIR")
+}
 
 
 def safe(text: str, style: str = "") -> Text:
@@ -71,6 +76,11 @@ def running(*, resumes: bool = True) -> Iterator[None]:
     except ThalwegError as error:
         _say(f"Error: {error}", "red")
         raise typer.Exit(2 if isinstance(error, InputError | MissingExtraError) else 1) from None
+    except (OSError, RuntimeError) as error:
+        if (fault := _path_fault(error)) is None:
+            raise
+        _say(f"Error: {fault[0]}", "red")
+        raise typer.Exit(fault[1]) from None
     except KeyboardInterrupt as stop:
         hint = " The same command carries on from the last save." * resumes
         _say(str(stop) or f"Interrupted.{hint}", "yellow")
@@ -79,6 +89,20 @@ def running(*, resumes: bool = True) -> Iterator[None]:
         log.removeHandler(handler)
         log.setLevel(logging.NOTSET)
         log.propagate = True
+
+
+def _path_fault(error: BaseException) -> tuple[str, int] | None:
+    """Return a message and an exit code for what the operating system refused."""
+    # pathlib reports two faults of a path as a RuntimeError.
+    if str(error).startswith("Could not determine home directory"):
+        return "a path starts with ~ and names no user. Write it in full, or as ./~name.", 2
+    if str(error).startswith("Symlink loop from"):
+        return f"{error}. Mend the link, or give another path.", 2
+    if not isinstance(error, OSError):
+        return None
+    if error.filename is None or error.errno not in _PATH_FAULTS:
+        return str(error), 1
+    return f"{error.filename}: cannot be used ({error.strerror}). Check the path.", 2
 
 
 def _say(message: str, style: str) -> None:

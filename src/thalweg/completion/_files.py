@@ -67,10 +67,10 @@ def complete_file(
     filled, scores = fill_and_score(imputer, matrix[:, used].astype(np.float64), on_step)
     matrix[gaps] = filled[gaps[:, used]]
     if grid is None:
-        with replacing(target) as file:
+        with replacing(target, no_wider_than=[path], force=force) as file:
             np.save(file, matrix, allow_pickle=False)
     else:
-        splice(source, grid.form, _edits(grid, gaps), target)
+        splice(source, grid.form, _edits(grid, gaps), target, force=force)
     on_step({"stage": "written", "done": 1.0})
     counts = gaps.sum(0).tolist()
     columns = [

@@ -94,7 +94,10 @@ def search_file(
     _finite(stored, index.fit)
     on_step({"stage": "diagnosing", "done": _FIT})
     diagnosis = index.diagnose() if asked is None else _finite(asked, index.diagnose)
-    with packing(target) as file, io.TextIOWrapper(file, "utf-8", newline="") as text:
+    with (
+        packing(target, no_wider_than=paths, force=force) as file,
+        io.TextIOWrapper(file, "utf-8", newline="") as text,
+    ):
         writer = csv.writer(text, lineterminator="\n")
         writer.writerow(["query", "rank", "neighbor", "distance"])
         writer.writerows(_answers(index, stored, asked, on_step))

@@ -13,7 +13,7 @@ import numpy as np
 from scipy import sparse
 
 from thalweg._checks import check_number
-from thalweg._io import Source, check_target
+from thalweg._io import Source, check_target, packing
 from thalweg.errors import InputError
 from thalweg.sparsify._files import _open as files
 from thalweg.sparsify._files._format import GraphFile, Options
@@ -67,7 +67,9 @@ class Sparsified:
             edges, weights = np.column_stack([upper.row, upper.col]), upper.data
         if round_weights is not None:
             weights = _rounded(weights, round_weights)
-        files.write_text(target, self._file.lines(edges, weights))
+        with packing(target, no_wider_than=[self._file.source.path], force=force) as file:
+            for text in self._file.lines(edges, weights):
+                file.write(text.encode())
 
 
 def _rounded(weights: np.ndarray, factor: float) -> np.ndarray:

@@ -58,8 +58,12 @@ def verify(
         if on_paper is not None:
             on_paper(entry)
         if page is not None:
+            # Another command may have taken the name while the first paper ran.
+            check_target(page, force=force or number > 1)
             blocks[name] = drawn(evidence)
-            write_report(page, result, blocks)
+            # A pipe takes one page only.
+            if number == len(wanted) or page.is_file() or not page.exists():
+                write_report(page, result, blocks)
     if page is not None:
         LOG.info("Report: %s", page)
     return result

@@ -1,10 +1,10 @@
-"""Telling a file's format, opening it, and writing one."""
+"""Telling a file's format, and opening it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from thalweg._checks import check_choice
-from thalweg._io import PACKERS, Source, packing
+from thalweg._io import PACKERS, Source
 from thalweg.errors import InputError
 from thalweg.sparsify._files._edge_list import EdgeList
 from thalweg.sparsify._files._format import GraphFile, Options
@@ -75,10 +75,3 @@ def open_graph(source: Source, kind: str, options: Options, progress: Progress) 
     if kind == "hif":
         return Hif(source, progress)
     return MatrixMarket(source) if kind == "mtx" else HMetis(source)
-
-
-def write_text(path: Path, parts: Iterable[str]) -> None:
-    """Write UTF-8, compressed as the name says. The file appears only once it is whole."""
-    with packing(path) as file:
-        for text in parts:
-            file.write(text.encode())
