@@ -13,7 +13,7 @@ from typing import Any
 
 from _measure import RESULTS, data_file, print_table, save
 
-from thalweg.finetune import _settings, finetune
+from thalweg.finetune import _config, finetune
 
 OPTIONS: dict[str, Any] = {"minutes": 0.5, "batch_size": 2, "max_length": 128, "eval_rows": 8}
 
@@ -29,7 +29,7 @@ def measure(optimizer: str, *, instant: bool) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    _settings.INSTANT_OPTIMIZERS = _settings.OPTIMIZERS
+    _config.INSTANT_OPTIMIZERS = _settings.OPTIMIZERS
     path = RESULTS / "finetune_instant.json"
     runs = json.loads(path.read_text())["runs"] if path.exists() else []
     runs = [run for run in runs if run["optimizer"] not in sys.argv[1:]]

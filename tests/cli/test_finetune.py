@@ -9,7 +9,7 @@ from tests import processes, tiny
 from thalweg.cli._app import app
 from thalweg.cli._finetune import command
 from thalweg.finetune import finetune, preview
-from thalweg.finetune._settings import Settings
+from thalweg.finetune._config import FinetuneConfig
 
 
 def thalweg(*arguments):
@@ -17,13 +17,13 @@ def thalweg(*arguments):
 
 
 def test_the_flags_and_both_functions_have_the_same_options_and_defaults():
-    names = {field.name for field in dataclasses.fields(Settings)}
+    names = {field.name for field in dataclasses.fields(FinetuneConfig)}
     seen = []
     for function in (command, finetune, preview):
         given = inspect.signature(function).parameters
         assert given.keys() - {"dry_run", "as_json", "on_step"} == names
         defaults = {name: given[name].default for name in names} | {"out": None}
-        seen.append(Settings.from_arguments(defaults | {"model": "m", "data": "d"}))
+        seen.append(FinetuneConfig.from_arguments(defaults | {"model": "m", "data": "d"}))
     assert seen[0] == seen[1] == seen[2]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from thalweg.finetune import finetune
-from thalweg.finetune._settings import OPTIMIZERS
+from thalweg.finetune._config import OPTIMIZERS
 
 model, data, out = map(Path, sys.argv[1:])
 dist.init_process_group("gloo")

@@ -10,8 +10,9 @@ from typer.testing import CliRunner
 
 from tests import processes, tiny
 from thalweg.cli._app import app
-from thalweg.finetune import _preference, compare_optimizers, finetune, preview
-from thalweg.finetune._settings import OPTIMIZERS
+from thalweg.finetune import compare_optimizers, finetune, preview
+from thalweg.finetune._config import OPTIMIZERS
+from thalweg.finetune._train import _preference
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 

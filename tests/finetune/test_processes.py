@@ -6,7 +6,7 @@ import pytest
 
 from tests import processes, tiny
 from thalweg.finetune import finetune
-from thalweg.finetune._settings import OPTIMIZERS, SIGN_OPTIMIZERS
+from thalweg.finetune._config import OPTIMIZERS, SIGN_OPTIMIZERS
 
 
 def test_every_optimizer_shares_the_batch_and_resumes_exactly(llama, rows_file, tmp_path):

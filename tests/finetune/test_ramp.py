@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests import processes, tiny
 from thalweg.batching import Curve, Plan
 from thalweg.finetune import finetune, preview
-from thalweg.finetune._ramp import PlannedBatches
+from thalweg.finetune._data._ramp import PlannedBatches
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 

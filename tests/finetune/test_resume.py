@@ -9,8 +9,10 @@ import psutil
 import pytest
 
 from tests import processes, tiny
-from thalweg.finetune import _checkpoint, _inputs, _run, finetune
-from thalweg.finetune._settings import OPTIMIZERS
+from thalweg.finetune import _run, finetune
+from thalweg.finetune._config import OPTIMIZERS
+from thalweg.finetune._output import _checkpoint
+from thalweg.finetune._planner import _inputs
 
 STEPS = {"max_steps": 12, "samples": 0}
 

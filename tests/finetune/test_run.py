@@ -12,9 +12,11 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import processes, tiny
-from thalweg.finetune import _objective, _plan, finetune, preview
-from thalweg.finetune._adamw import RoundedAdamW
-from thalweg.finetune._settings import OPTIMIZERS
+from thalweg.finetune import finetune, preview
+from thalweg.finetune._config import OPTIMIZERS
+from thalweg.finetune._optimizers._adamw import RoundedAdamW
+from thalweg.finetune._planner import _recipe as _plan
+from thalweg.finetune._train import _objectives as _objective
 
 
 def edit_json(path, **changes):

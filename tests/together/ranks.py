@@ -24,7 +24,7 @@ from tests.together.test_signs import (
 from thalweg import _report
 from thalweg.batching import PlanSampler, seesaw
 from thalweg.cli._app import app
-from thalweg.finetune._learner import Learner
+from thalweg.finetune._strategies._resident import Learner
 from thalweg.integrations.transformers import LeanLossMixin, PlanMixin
 from thalweg.lm import causal_lm_loss
 from thalweg.optim import ABSignSGD, LayerwiseSignSGD

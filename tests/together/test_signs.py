@@ -15,7 +15,7 @@ from tests.integrations.test_trl import leads
 from tests.optim import nets
 from tests.optim.reference import reference_step
 from thalweg.cli._app import app
-from thalweg.finetune._rates import rate_shares
+from thalweg.finetune._optimizers._rates import rate_shares
 from thalweg.optim import ABSignSGD, LayerwiseSignSGD
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only unsafe answers")

@@ -145,7 +145,7 @@ def _print_preview(found: dict[str, Any]) -> None:
 
 
 def _print_record(record: dict[str, Any], out: Path) -> None:
-    from thalweg.finetune._record import describe_accuracy
+    from thalweg.finetune._output._record import describe_accuracy
 
     def change(name: str) -> str:
         before, after = record[f"{name}_before"], record[f"{name}_after"]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from thalweg.finetune._settings import Settings
+from thalweg.finetune._config import FinetuneConfig
 
 PathLike = str | os.PathLike[str]
 
@@ -108,7 +108,7 @@ def finetune(
         RuntimeError: If the run diverges or runs out of memory.
         KeyboardInterrupt: On Ctrl-C or SIGTERM, once the run is saved.
     """
-    settings = Settings.from_arguments(locals())
+    settings = FinetuneConfig.from_arguments(locals())
     from thalweg.finetune._run import run
 
     return run(settings, on_step)
@@ -169,7 +169,7 @@ def preview(
     Raises:
         ValueError: If an option, the data or the model cannot be used.
     """
-    settings = Settings.from_arguments(locals())
+    settings = FinetuneConfig.from_arguments(locals())
     from thalweg.finetune._preview import dry_run
 
     return dry_run(settings)

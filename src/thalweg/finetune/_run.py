@@ -13,41 +13,41 @@ import torch
 
 from thalweg._io import write_json
 from thalweg.errors import InputError, TrainingError
-from thalweg.finetune._checkpoint import Progress, load_checkpoint
+from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._pairs import Pairs
 from thalweg.finetune._data._prepare import load_prepared, save_prepared, sides
 from thalweg.finetune._data._store import Rows
-from thalweg.finetune._evaluation import Sampler, general_rows, mean_loss
-from thalweg.finetune._export import write_side_files, write_weights
-from thalweg.finetune._folder import VERSION, RunFolder, differences
-from thalweg.finetune._inputs import Inputs, Outline, tokenise
-from thalweg.finetune._learner import Learner
-from thalweg.finetune._loop import Loop, OnStep
-from thalweg.finetune._model import (
+from thalweg.finetune._model._load import (
     ModelInfo,
     choose_device,
     inspect_model,
     weights_fingerprint,
 )
 from thalweg.finetune._notices import LOG, Notices
-from thalweg.finetune._page import write_report
-from thalweg.finetune._plan import guess_steps, settle_order, warn_of_lone_pairs
-from thalweg.finetune._preference import score_pairs, score_reference
-from thalweg.finetune._rates import automatic_rate, weight_scale
-from thalweg.finetune._record import build_record, concerns
-from thalweg.finetune._settings import Settings
-from thalweg.finetune._team import Team, join_team, local_rank
+from thalweg.finetune._optimizers._rates import automatic_rate, weight_scale
+from thalweg.finetune._output._checkpoint import Progress, load_checkpoint
+from thalweg.finetune._output._export import write_side_files, write_weights
+from thalweg.finetune._output._folder import VERSION, RunFolder, differences
+from thalweg.finetune._output._record import build_record, concerns
+from thalweg.finetune._output._report import write_report
+from thalweg.finetune._planner._inputs import Inputs, Outline, tokenise
+from thalweg.finetune._planner._recipe import guess_steps, settle_order, warn_of_lone_pairs
+from thalweg.finetune._strategies._distributed import DistContext, dist_context, local_rank
+from thalweg.finetune._strategies._resident import Learner
+from thalweg.finetune._train._evaluation import SampleGenerator, general_rows, mean_loss
+from thalweg.finetune._train._preference import score_pairs, score_reference
+from thalweg.finetune._train._trainer import Loop, OnStep
 from thalweg.preference._census import describe_counts
 
 
-def run(settings: Settings, on_step: OnStep | None) -> dict[str, Any]:
+def run(settings: FinetuneConfig, on_step: OnStep | None) -> dict[str, Any]:
     """Do, resume or just report the run that ``settings`` describe, and return its record."""
     if not settings.out:
         raise InputError("Give --out DIR, the folder for the result; or --dry-run.")
     device = choose_device(settings.device, local_rank())
-    with join_team(device) as team, contextlib.ExitStack() as held:
+    with dist_context(device) as team, contextlib.ExitStack() as held:
         job = _Run(settings, RunFolder(Path(settings.out)), team, device)
-        record, plan = team.share(lambda: job.open(held))
+        record, plan = team.run_on_main(lambda: job.open(held))
         return record or job.train(plan, on_step)
 
 
@@ -55,10 +55,10 @@ class _Run:
     """The stages of a run. ``plan`` holds what was decided at its first start, in plain types."""
 
     def __init__(
-        self, settings: Settings, folder: RunFolder, team: Team, device: torch.device
+        self, settings: FinetuneConfig, folder: RunFolder, team: DistContext, device: torch.device
     ) -> None:
         self.settings, self.folder, self.team, self.device = settings, folder, team, device
-        self.notify, self.began = Notices(quiet=not team.leads), time.monotonic()
+        self.notify, self.began = Notices(quiet=not team.is_main), time.monotonic()
 
     @functools.cached_property
     def info(self) -> ModelInfo:
@@ -97,7 +97,7 @@ class _Run:
         record = self._train(plan, on_step)
         # The model is gone by now, so drawing the report does not add to the peak.
         gc.collect()
-        return self.team.share(lambda: self._close(record))
+        return self.team.run_on_main(lambda: self._close(record))
 
     def _train(self, plan: dict[str, Any], on_step: OnStep | None) -> dict[str, Any]:
         resuming, folder, team = "settled" in plan, self.folder, self.team
@@ -105,7 +105,9 @@ class _Run:
         asked = dataclasses.replace(self.settings, **plan.get("settled", {}))
         outline = Outline.of(load_prepared(place, plan["data"]), asked, self.info, self.device)
         model = self._load(outline, plan, place)
-        sampler = Sampler(self.info, sides(outline.data.held_out)[0], asked.samples, plan["data"])
+        sampler = SampleGenerator(
+            self.info, sides(outline.data.held_out)[0], asked.samples, plan["data"]
+        )
         if not resuming:
             plan = self._begin(plan, outline, model, sampler)
         data = load_prepared(folder.work, plan["data"])
@@ -115,7 +117,7 @@ class _Run:
         progress = load_checkpoint(folder.state, learner, team.rank) if resuming else Progress()
         resumed_from = progress.step if resuming else None
         progress.notices = self.notify.carry_on(progress.notices)
-        team.share(lambda: folder.rewind_metrics(progress.step))
+        team.run_on_main(lambda: folder.rewind_metrics(progress.step))
         self._announce(settings, plan, outline, resumed_from)
         batches = outline.batches(data.train)
         if settings.instant and not resuming:
@@ -131,7 +133,7 @@ class _Run:
         after = self._score(model, data.held_out, sampler, trained=True)
         if after["general_loss"] is None and plan["before"]["general_loss"] is not None:
             raise TrainingError("The run diverged. Start again with --force and a lower --lr.")
-        team.share(lambda: write_weights(folder.result, model))
+        team.run_on_main(lambda: write_weights(folder.result, model))
         loop.update_totals()
         used = dataclasses.asdict(settings) | {
             "micro_batch_size": learner.micro_batch_size,
@@ -147,7 +149,7 @@ class _Run:
     def _load(self, outline: Outline, plan: dict[str, Any], place: Path) -> Any:
         """Load the model, with every check that could otherwise fail after the last step."""
         settings, sizes = self.settings, outline.footprint
-        self.team.share(lambda: self.folder.check_disk(sizes.checkpoint, sizes.weights))
+        self.team.run_on_main(lambda: self.folder.check_disk(sizes.checkpoint, sizes.weights))
         LOG.info("Loading %s", settings.model)
         model = outline.load(self.info, self.device, self.notify)
         source = weights_fingerprint(model)
@@ -159,13 +161,13 @@ class _Run:
         tokenizer, stops = self.info.tokenizer, plan["data"]["stop_ids"]
         tokenizer.chat_template = plan["chat_template"]
         result = place / self.folder.result.name
-        self.team.share(
+        self.team.run_on_main(
             lambda: write_side_files(result, model, tokenizer, stops, settings, self.notify)
         )
         return model
 
     def _begin(
-        self, plan: dict[str, Any], outline: Outline, model: Any, sampler: Sampler
+        self, plan: dict[str, Any], outline: Outline, model: Any, sampler: SampleGenerator
     ) -> dict[str, Any]:
         """Score the untrained model, settle the rest of the plan, and make the draft the run."""
         LOG.info("Scoring the model before training")
@@ -173,7 +175,7 @@ class _Run:
         if paired := isinstance(held_out, Pairs):
             warn_of_lone_pairs(outline.settings, self.team.size, self.notify)
             score_reference(model, outline, self.team)
-            self.team.share(lambda: save_prepared(outline.data, self.folder.draft))
+            self.team.run_on_main(lambda: save_prepared(outline.data, self.folder.draft))
         before = self._score(model, held_out, sampler, trained=False)
 
         def settle() -> dict[str, Any]:
@@ -190,10 +192,10 @@ class _Run:
             self.folder.adopt_draft()
             return whole
 
-        return self.team.share(settle)
+        return self.team.run_on_main(settle)
 
     def _score(
-        self, model: Any, held_out: Rows | Pairs, sampler: Sampler, *, trained: bool
+        self, model: Any, held_out: Rows | Pairs, sampler: SampleGenerator, *, trained: bool
     ) -> dict[str, Any]:
         if isinstance(held_out, Pairs):
             scores = score_pairs(model if trained else None, held_out, self.settings, self.team)
@@ -201,13 +203,17 @@ class _Run:
             scores = {"eval_loss": mean_loss(model, held_out, self.team)}
         return scores | {
             "general_loss": mean_loss(model, general_rows(self.info), self.team),
-            "answers": self.team.share(lambda: sampler.answer(model, self.notify)),
+            "answers": self.team.run_on_main(lambda: sampler.answer(model, self.notify)),
         }
 
     def _announce(
-        self, settings: Settings, plan: dict[str, Any], outline: Outline, resumed_from: int | None
+        self,
+        settings: FinetuneConfig,
+        plan: dict[str, Any],
+        outline: Outline,
+        resumed_from: int | None,
     ) -> None:
-        if not self.team.leads:
+        if not self.team.is_main:
             return
         data = plan["data"]
         LOG.info(

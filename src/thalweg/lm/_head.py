@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._protocols import sink_of
+from thalweg._torch._protocols import sink_of
 from thalweg.lm._products import product
 
 TILE = 1024

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from thalweg._checks import check_integer
-from thalweg._voting import refuse_voting_under
+from thalweg._torch._voting import refuse_voting_under
 from thalweg.errors import InputError
 from thalweg.lm._head import LogitTransform
 from thalweg.lm._padding import Padding, skipping

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._layers import is_conv1d
+from thalweg._torch._layers import is_conv1d
 from thalweg.lm._passes import IGNORED, swapped
 
 # Below this share of a batch, moving the other positions costs what the products save.

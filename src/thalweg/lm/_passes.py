@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from thalweg._layers import find_layers
-from thalweg._protocols import sink_of
+from thalweg._torch._layers import find_layers
+from thalweg._torch._protocols import sink_of
 from thalweg.lm._head import LogitTransform, tiled_losses
 
 IGNORED = -100

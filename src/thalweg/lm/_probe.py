@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._layers import find_layers
+from thalweg._torch._layers import find_layers
 from thalweg.lm._head import LogitTransform
 from thalweg.lm._padding import Padding, plain_linear_layers, skipping
 from thalweg.lm._passes import IGNORED, swapped, tiled_forward

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from thalweg._grafts import graft, placeholder
+from thalweg._torch._grafts import graft, placeholder
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 # How much of a 16-bit matrix exists in float32 at once: these elements, or these rows if more.

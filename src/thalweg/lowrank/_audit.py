@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg._plaintext import columns
-from thalweg._protocols import sink_of
+from thalweg._torch._protocols import sink_of
 from thalweg.errors import InputError
 from thalweg.lowrank._layer import STATE
 from thalweg.lowrank._packing import metered

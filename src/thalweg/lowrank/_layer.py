@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._layers import is_conv1d
+from thalweg._torch._layers import is_conv1d
 from thalweg.lowrank._products import LowRankConv, Recipe, low_rank_linear, on_channels, project
 from thalweg.lowrank._side import Rule, Side
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional, grad
 
-from thalweg._grafts import graft, placeholder
+from thalweg._torch._grafts import graft, placeholder
 from thalweg.errors import InputError
 from thalweg.lowrank._side import Basis
 

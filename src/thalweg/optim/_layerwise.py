@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from thalweg._protocols import DeferredGradient
+from thalweg._torch._protocols import DeferredGradient
 from thalweg.optim._blocks import split_blocks
 from thalweg.optim._roll_call import RollCall
 from thalweg.optim._sign import SignOptimizer, take_over

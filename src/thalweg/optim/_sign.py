@@ -12,9 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from thalweg._checks import check_integer, check_number
-from thalweg._protocols import DeferredGradient, register_sink, sink_of, unregister_sink
-from thalweg._ranks import place_or_alone
-from thalweg._voting import NO_DDP, refuse_voting_under
+from thalweg._torch._protocols import DeferredGradient, register_sink, sink_of, unregister_sink
+from thalweg._torch._ranks import place_or_alone
+from thalweg._torch._voting import NO_DDP, refuse_voting_under
 from thalweg.distributed import majority_vote
 from thalweg.errors import InputError
 from thalweg.optim._state import own_part

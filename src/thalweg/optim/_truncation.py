@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from thalweg._layers import find_layers
+from thalweg._torch._layers import find_layers
 
 
 def truncate_backward(model: nn.Module) -> list[RemovableHandle]:

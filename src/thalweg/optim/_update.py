@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thalweg._protocols import DeferredGradient
+from thalweg._torch._protocols import DeferredGradient
 from thalweg.optim._rounding import round_into
 
 # Elements updated at once: within the cache on a CPU, few kernel launches elsewhere.

@@ -9,6 +9,7 @@ import numpy as np
 
 from thalweg._io import replacing
 from thalweg.errors import InputError
+from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._encoder import token_ids
 from thalweg.finetune._data._examples import Examples
 from thalweg.finetune._data._layouts import Columns
@@ -16,9 +17,8 @@ from thalweg.finetune._data._pairs import PAIR, PAIRS, Pairs
 from thalweg.finetune._data._split import default_count, hold_out
 from thalweg.finetune._data._store import INDEX, ROW, TOKEN, TOKENS, Rows, measure
 from thalweg.finetune._data._tokenising import Tokenising
-from thalweg.finetune._model import ModelInfo
+from thalweg.finetune._model._load import ModelInfo
 from thalweg.finetune._notices import Notices, Tally
-from thalweg.finetune._settings import Settings
 from thalweg.preference._census import describe_counts
 
 _TEXT_LENGTH = 1024
@@ -35,7 +35,7 @@ class Prepared:
 
 
 def prepare(
-    settings: Settings,
+    settings: FinetuneConfig,
     info: ModelInfo,
     files: tuple[list[Path], list[Path]],
     folder: Path,
@@ -123,7 +123,7 @@ def load_prepared(folder: Path, summary: dict[str, Any]) -> Prepared:
     return Prepared(whole.take(slice(count)), whole.take(slice(count, None)), summary)
 
 
-def _check_kinds(sets: list[Examples], settings: Settings) -> None:
+def _check_kinds(sets: list[Examples], settings: FinetuneConfig) -> None:
     paired = [examples.format == "preference" for examples in sets]
     if len(set(paired)) > 1:
         raise InputError("DATA and --eval-data must both be preference data, or neither.")

@@ -14,7 +14,7 @@ from thalweg.finetune._data._messages import BadRowError, Conversation, SkipRowE
 from thalweg.finetune._data._pairs import Pairs
 from thalweg.finetune._data._preferences import Preference
 from thalweg.finetune._data._store import INDEX, ROW, TOKENS, Rows, RowWriter
-from thalweg.finetune._model import ModelInfo
+from thalweg.finetune._model._load import ModelInfo
 from thalweg.finetune._notices import Notices, Tally
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._voting import bare_if_voting
+from thalweg._torch._voting import bare_if_voting
 from thalweg.errors import InputError
 from thalweg.lm import causal_lm_loss
 

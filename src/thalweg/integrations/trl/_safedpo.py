@@ -12,7 +12,7 @@ import trl
 from torch import Tensor
 from trl import DPOTrainer
 
-from thalweg._voting import bare_if_voting
+from thalweg._torch._voting import bare_if_voting
 from thalweg.errors import InputError, MissingExtraError
 from thalweg.lm import causal_lm_logps
 from thalweg.preference import safe_dpo_loss, safe_pairs

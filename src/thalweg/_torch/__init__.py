@@ -1,0 +1,1 @@
+"""What several packages need of torch, its models and its processes."""

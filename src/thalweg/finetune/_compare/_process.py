@@ -1,0 +1,92 @@
+"""Doing one job in a new process, so that it has its own peak memory and dies its own death.
+
+The job goes in as a line of JSON, and progress and the result come back the same way. This is not
+``multiprocessing``, which would import the caller's script a second time.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from thalweg import errors
+from thalweg.finetune._train._signals import Interrupted
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+_SIGKILL = 9
+
+
+def run_apart(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict[str, Any]:
+    """Return what :func:`thalweg.finetune._compare._trial.work` makes of a job."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    message: dict[str, Any] = {}
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            env=environment,
+            bufsize=0,
+        ) as child,
+    ):
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                child.stdin.write(json.dumps(job).encode() + b"\n")  # type: ignore[union-attr]
+            for line in child.stdout or ():
+                if "done" in (message := json.loads(line)):
+                    on_progress(message["done"])
+            code = child.wait()
+        finally:
+            child.kill()
+        log.seek(0)
+        last_words = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+    if "result" in message:
+        return message["result"]
+    if "error" in message:
+        raise getattr(errors, message["kind"])(message["error"])
+    # A run that was told to stop has not failed, and must not be journalled as if it had.
+    if stop := message.get("signal", -code if -code in _STOPS else None):
+        raise Interrupted("Stopped. The same command resumes after the last finished run.", stop)
+    if code == -_SIGKILL:
+        raise errors.TrainingError("Its process was killed, most likely for lack of memory.")
+    raise errors.TrainingError(f"Its process ended with code {code}: {last_words}")
+
+
+def _follow_parent() -> None:
+    """End this process once the parent is gone, which closes the other end of standard input."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _serve() -> None:
+    # Whatever a library prints must not get among the messages.
+    channel = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    job = json.loads(sys.stdin.buffer.readline())
+    threading.Thread(target=_follow_parent, daemon=True).start()
+    from thalweg.finetune._compare._trial import work
+
+    def send(**message: Any) -> None:
+        print(json.dumps(message), file=channel, flush=True)
+
+    try:
+        send(result=work(job, lambda done: send(done=done)))
+    except Interrupted as stop:
+        send(signal=stop.signal)
+    except errors.ThalwegError as error:
+        send(error=str(error), kind=type(error).__name__)
+    # Taking the interpreter down in good order would add a second to every run.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()

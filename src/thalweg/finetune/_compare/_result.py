@@ -1,0 +1,118 @@
+"""The outcome of comparing optimizers: the verdicts, the choice, and the command to run."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from thalweg._plaintext import duration, printable
+from thalweg._report import Card
+from thalweg.compare import Comparison
+from thalweg.compare._view import View
+from thalweg.finetune._api import preview
+from thalweg.finetune._config import FinetuneConfig, flag
+
+_FEW_STEPS = 10
+_PASSED_ON = (
+    *("max_length", "eval_data", "eval_rows", "lora_rank", "dtype", "device", "prompt_column"),
+    *("completion_column", "text_column", "encoding", "chat_template"),
+)
+
+
+@dataclass(frozen=True)
+class OptimizerComparison(Comparison):
+    """A comparison of held-out losses.
+
+    Attributes:
+        recommended: The lowest of those shown to be better than the baseline, or else the baseline.
+        command: The ``thalweg finetune`` command for it, quoted for a POSIX shell.
+        loss_before: The untrained model's loss on the rows of the final score.
+        notices: What the user should know beside the arms' own warnings.
+        setting: The model, the data, the minutes, the batch, the device and the numbers of rows.
+    """
+
+    recommended: str
+    command: str
+    loss_before: float
+    notices: list[str]
+    setting: dict[str, Any]
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\n\n{self._advice()}:\n  {printable(self.command)}"
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what ``comparison.json`` holds."""
+        own = ("recommended", "command", "loss_before", "notices", "setting")
+        return super().to_dict() | {name: getattr(self, name) for name in own}
+
+    def _conditions(self) -> str:
+        setting = self.setting
+        return (
+            f"Each run trained for {duration(60 * setting['minutes'])} on {setting['device']}, at "
+            f"batch {setting['batch_size']}. Rates were chosen on {setting['validation_rows']} "
+            f"held-out rows and scored on {setting['test_rows']} others, where the untrained "
+            f"model has {self.loss_before:.5g}."
+        )
+
+    def _advice(self) -> str:
+        return f"Train with {self.recommended} (for a run 4 times as long, halve --lr)"
+
+    def _view(self) -> View:
+        return View(
+            self,
+            title=f"Optimizers for {Path(self.setting['model']).name}",
+            arm="optimizer",
+            score="held-out loss",
+            curve=("Training loss", "seconds of training"),
+            extra={"peak memory": lambda arm: f"{arm.means['peak_memory_bytes'] / 2**20:,.0f} MiB"},
+            notices=self.notices,
+            conditions=self._conditions(),
+            advice=[Card([(self._advice(), self.command)])],
+        )
+
+
+def conclude(
+    comparison: Comparison, settings: FinetuneConfig, plan: dict[str, Any], said: list[str]
+) -> OptimizerComparison:
+    """Choose an optimizer, and add what the arms' verdicts do not say."""
+    better = [name for name, arm in comparison.items() if arm.verdict == "better"]
+    choice = min(better, key=lambda n: comparison[n].means["test"], default=comparison.baseline)
+    before, notices = plan["before"]["test"], list(said)
+    for name in comparison:
+        notices += [f"{name}: {sentence}" for sentence in plan["optimizers"][name]["notices"]]
+    if few := [
+        n for n, arm in comparison.items() if arm.means.get("steps", _FEW_STEPS) < _FEW_STEPS
+    ]:
+        notices.append(
+            f"Runs of {', '.join(few)} took fewer than {_FEW_STEPS} steps, which says little about "
+            "real training. Give more --minutes."
+        )
+    if comparison[choice].means["test"] >= before:
+        notices.append(f"THE MODEL DID NOT IMPROVE under {choice}, even at its best rate.")
+    data = plan["data"]
+    setting = {name: getattr(settings, name) for name in ("model", "data", "minutes")}
+    setting |= {name: data[name] for name in ("batch_size", "train_rows", "validation_rows")}
+    setting |= {"test_rows": data["test_rows"], "device": plan["identity"]["device"]}
+    tuned = {"optimizer": choice, **(comparison[choice].settings or {})}
+    tuned |= {"batch_size": data["batch_size"], "minutes": settings.minutes}
+    tuned |= {"order": plan["optimizers"][choice]["order"]} if choice == "absignsgd" else {}
+    return OptimizerComparison(
+        **vars(comparison),
+        recommended=choice,
+        command=_command(settings, tuned),
+        loss_before=before,
+        notices=notices,
+        setting=setting,
+    )
+
+
+def _command(settings: FinetuneConfig, tuned: dict[str, Any]) -> str:
+    defaults = preview.__kwdefaults__ or {}
+    given = {n: getattr(settings, n) for n in _PASSED_ON if getattr(settings, n) != defaults[n]}
+    # A leading dash would make an option of a path.
+    paths = (settings.model, settings.data or "")
+    words = ["thalweg", "finetune", *(f"./{p}" if p.startswith("-") else p for p in paths)]
+    for name, value in ({"out": Path(settings.out or "") / "tuned"} | tuned | given).items():
+        words += [flag(name), str(value)]
+    words += ["--no-embeddings"] * (not settings.embeddings)
+    return shlex.join(words + ["--trust-remote-code"] * settings.trust_remote_code)

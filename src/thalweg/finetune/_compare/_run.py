@@ -1,0 +1,193 @@
+"""A comparison from start to finish: plan or resume, run, and write the result."""
+
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from thalweg._io import storage_errors, write_json
+from thalweg._plaintext import duration
+from thalweg.compare import Arm
+from thalweg.compare._ledger import Ledger
+from thalweg.compare._protocol import Protocol
+from thalweg.errors import InputError, MissingExtraError
+from thalweg.finetune._compare._folder import ComparisonFolder
+from thalweg.finetune._compare._process import run_apart
+from thalweg.finetune._compare._result import OptimizerComparison, conclude
+from thalweg.finetune._compare._rows import add_validation
+from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._data._prepare import save_prepared
+from thalweg.finetune._model._load import choose_device, inspect_model
+from thalweg.finetune._model._lora import import_peft
+from thalweg.finetune._notices import LOG, Notices
+from thalweg.finetune._planner._inputs import Inputs, Outline, tokenise
+from thalweg.finetune._strategies._distributed import world_size
+from thalweg.finetune._train._trainer import OnStep
+
+_DOUBLINGS = 4
+
+
+def rates_around(centre: float, count: int) -> list[float]:
+    """Return rates that go outwards by halving and doubling up to 16 times, and then fill in.
+
+    Example:
+        >>> rates_around(0.1, 4)
+        [0.025, 0.05, 0.1, 0.2]
+    """
+
+    def exponents() -> Iterator[float]:
+        yield 0
+        for depth in itertools.count():
+            for place in range(1, _DOUBLINGS * 2**depth + 1, 2 if depth else 1):
+                yield from (-place / 2**depth, place / 2**depth)
+
+    return sorted(float(f"{centre * 2**e:.3g}") for e in itertools.islice(exponents(), count))
+
+
+@dataclass
+class OptimizerSearch:
+    """The stages of a comparison. ``settings`` has what all runs share."""
+
+    settings: FinetuneConfig
+    optimizers: list[str]
+    trials: int
+    seeds: int
+    on_step: OnStep | None
+
+    def __post_init__(self) -> None:
+        self._notify, self._folder = Notices(), ComparisonFolder(Path(self.settings.out or ""))
+        self._budget = 60 * (self.settings.minutes or 0)
+        self._seconds: list[float] = []
+        self._left = 0
+
+    def run(self, *, retry_failed: bool) -> OptimizerComparison:
+        """Do the runs that are still missing, and return the result."""
+        if world_size() > 1:
+            raise InputError("A comparison times one process at a time. Start it without torchrun.")
+        settings, folder = self.settings, self._folder
+        self._device = choose_device(settings.device, 0)
+        self._inputs = Inputs.find(settings, folder.rows, self._notify)
+        identity = self._inputs.identity(settings) | {"device": str(self._device)}
+        with folder.claim(settings, self._inputs):
+            plan = folder.read_plan(identity, force=settings.force)
+            self._announce(fresh=plan is None)
+            self._plan = plan = plan or self._begin(identity)
+            for sentence in plan["notices"]:
+                self._notify(sentence)
+            protocol = Protocol(
+                arms={name: self._arm(name) for name in self.optimizers},
+                baseline=self.optimizers[0], direction="min", level=0.95,
+                trials=self.trials, seeds=self.seeds, seed=settings.seed,
+            )  # fmt: skip
+            ledger = Ledger(folder.path, "min", retry_failed=retry_failed)
+            self._left = protocol.runs_left(ledger)
+            if self._left:
+                # Here, or a fault in reading the data would be journalled as a failed run.
+                _ = self._summary
+                LOG.info("%s runs to go: about %s", self._left, duration(self._left * self._pace))
+            comparison = protocol.conduct(ledger, None, self._finished)
+            result = conclude(comparison, settings, plan, self._notify.said)
+            write_json(folder.result, result.to_dict())
+            result.to_html(folder.report)
+        return result
+
+    def _announce(self, *, fresh: bool) -> None:
+        """Leave out what cannot run, and say how long the rest takes."""
+        missing = None
+        if "lora" in self.optimizers:
+            try:
+                import_peft()
+            except MissingExtraError as error:
+                if len(self.optimizers) == 1:
+                    raise
+                self.optimizers.remove("lora")
+                missing = f"Leaving out lora: {error}"
+        count = len(self.optimizers) * (self.trials + self.seeds)
+        LOG.info(
+            "Total time: %s of training (%s runs of %s)%s",
+            duration(count * self._budget), count, duration(self._budget),
+            ", plus loading and scoring" if fresh else "; finished runs are not repeated",
+        )  # fmt: skip
+        if missing:
+            self._notify(missing)
+
+    @functools.cached_property
+    def _summary(self) -> dict[str, Any]:
+        """Tokenise for the runs, and return a description of the rows with the batch to use."""
+        LOG.info("Reading %s", self.settings.data)
+        settings, rows, info = self.settings, self._folder.rows, inspect_model(self.settings)
+        with storage_errors(rows):
+            rows.mkdir(exist_ok=True)
+        data = add_validation(tokenise(self._inputs, settings, info, rows, self._notify), settings)
+        save_prepared(data, rows)
+        # One batch for all: in a short run, a larger one alone would lose for lack of steps.
+        each = (dataclasses.replace(settings, optimizer=name) for name in self.optimizers)
+        batches = (Outline.of(data, one, info, self._device).settings.batch_size for one in each)
+        return data.summary | {"batch_size": min(filter(None, batches))}
+
+    def _begin(self, identity: dict[str, Any]) -> dict[str, Any]:
+        """Settle, once for all starts, the batch and each optimizer's automatic rate."""
+        earlier = len(self._notify.said)
+        summary = self._summary
+        LOG.info("Scoring the model before training")
+        started = time.monotonic()
+        # As the leanest optimizer, so that the forecast refuses only a model that none can train.
+        plan = run_apart(
+            self._job(optimizer="absignsgd", batch_size=summary["batch_size"]), _ignore
+        )
+        plan["notices"] = self._notify.said[earlier:] + plan["notices"]
+        plan |= {"identity": identity, "data": summary, "overhead": time.monotonic() - started}
+        self._folder.begin(plan)
+        return plan
+
+    def _job(self, **changes: Any) -> dict[str, Any]:
+        settings = dataclasses.asdict(self.settings) | changes
+        return {"settings": settings, "folder": str(self._folder.rows), "data": self._summary}
+
+    def _arm(self, name: str) -> Arm:
+        plan, own = self._plan, self._plan["optimizers"][name]
+
+        def show(share: float) -> None:
+            done, left = len(self._seconds), self._left - share
+            if self.on_step is not None:
+                place = {"optimizer": name, "run": done + 1, "runs": done + self._left}
+                whole = (done + share) / (done + self._left)
+                self.on_step(place | {"done": whole, "seconds_left": left * self._pace})
+
+        def train(tuned: dict[str, Any], seed: int) -> dict[str, Any]:
+            settled = {"batch_size": plan["data"]["batch_size"], "order": own["order"]}
+            job = self._job(optimizer=name, seed=seed, **settled, **tuned)
+            job |= {"steps": own["steps"], "source_weights": plan["source_weights"]}
+            result = run_apart(job, show)
+            for notice in result.pop("notices"):
+                plan["notices"].append(f"{name} at lr {tuned['lr']:g}: {notice}")
+                self._notify(plan["notices"][-1])
+                self._folder.write_plan(plan)
+            return result
+
+        return Arm(train, {"lr": rates_around(own["lr"], self.trials)})
+
+    @property
+    def _pace(self) -> float:
+        """The seconds that a run takes, loading and scoring included."""
+        seen = self._seconds or [self._budget + self._plan["overhead"]]
+        return sum(seen) / len(seen)
+
+    def _finished(self, event: dict[str, Any]) -> None:
+        run, self._left = event["run"], event["left"]
+        self._seconds.append(run.seconds)
+        score = "validation" if event["stage"] == "tune" else "test"
+        outcome = (
+            run.error or f"{score} loss {run.values[score]:.4f}, {run.values['steps']:.0f} steps"
+        )
+        LOG.info(
+            "%s %s, lr %g: %s", event["stage"].title(), event["arm"], run.settings["lr"], outcome
+        )
+
+
+def _ignore(share: float) -> None:
+    """Take the progress of a job that has none to show."""

@@ -1,0 +1,1 @@
+"""Inspecting and loading a model, and what wraps its layers: LoRA and INSTANT."""

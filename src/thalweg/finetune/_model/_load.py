@@ -1,0 +1,198 @@
+"""Learning what a model is without its weights, and then loading them."""
+
+import contextlib
+import copy
+import hashlib
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from thalweg._io import Source
+from thalweg.errors import InputError
+from thalweg.finetune._config import DTYPES, FinetuneConfig
+from thalweg.finetune._notices import Notices
+from thalweg.lm import causal_lm_loss
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A model's configuration and tokenizer, and its modules with no storage behind them."""
+
+    config: Any
+    tokenizer: Any
+    skeleton: Any
+    dtype: str | None
+    stop_ids: list[int]
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of embeddings."""
+        return len(self.skeleton.get_input_embeddings().weight)
+
+    @property
+    def position_limit(self) -> int | None:
+        """The most tokens that a row may have, if the model says."""
+        config = self.config.get_text_config()
+        names = ("max_position_embeddings", "max_seq_len", "max_sequence_length")
+        limits = (getattr(config, name, None) for name in names)
+        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+
+
+@contextlib.contextmanager
+def _loading(name: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # The hub, the parsers and each architecture raise their own kinds.
+        reason = " ".join(str(error).split("\n\n")[0].split("Model type should be")[0].split())
+        raise InputError(f"{name}: cannot load {what}: {reason[:400]}") from error
+
+
+def inspect_model(settings: FinetuneConfig) -> ModelInfo:
+    """Read everything but the weights, and refuse a model that cannot be trained."""
+    name, trust = settings.model, {"trust_remote_code": settings.trust_remote_code}
+    path = Path(name)
+    if (path.exists() or name.startswith((".", "/"))) and not (path / "config.json").is_file():
+        raise InputError(f"{name}: is not a folder with a config.json. Give one, or a hub name.")
+    with _loading(name, "the model's configuration"):
+        config = AutoConfig.from_pretrained(name, **trust)
+    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
+        raise InputError(
+            f"{name}: is a quantised checkpoint (quantization_config in config.json), whose "
+            "weights cannot be trained. Use the 16-bit original: training takes about its memory."
+        )
+    if config.is_encoder_decoder:
+        raise InputError(f"{name}: is an encoder-decoder; only causal language models are trained.")
+    stored = str(getattr(config, "dtype", None)).removeprefix("torch.")
+    with _loading(name, "it as a causal language model"), torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **trust)
+    with _loading(name, "the tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(name, **trust)
+        if _is_blank(tokenizer):
+            raise InputError(f"{name}: has no tokenizer files. Save the tokenizer beside it.")
+    _choose_template(tokenizer, settings.chat_template)
+    dtype = settings.dtype or (stored if stored in DTYPES else None)
+    stop_ids = [i for i in _stop_ids(name, config) if 0 <= i < len(tokenizer)]
+    if tokenizer.eos_token_id is None:
+        if not stop_ids:
+            raise InputError(f"{name}: names no end token. Set eos_token in its tokenizer.")
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stop_ids[0])
+    return ModelInfo(config, tokenizer, skeleton, dtype, stop_ids)
+
+
+def _is_blank(tokenizer: Any) -> bool:
+    """Tell whether transformers made this tokenizer up, as it does where the files are missing.
+
+    Such a one has special tokens and at most one other. It turns any text into nothing, or into
+    the unknown token, which a model would learn to a perfect loss.
+    """
+    size = tokenizer.vocab_size
+    return size - sum(i < size for i in set(tokenizer.all_special_ids)) < 2
+
+
+def _choose_template(tokenizer: Any, choice: str | None) -> None:
+    if choice is not None:
+        plain = choice == "plain"
+        tokenizer.chat_template = None if plain else "".join(Source(Path(choice)).blocks())
+
+
+def _stop_ids(name: str, config: Any) -> list[int]:
+    try:
+        ids = GenerationConfig.from_pretrained(name).eos_token_id
+    except OSError:
+        ids = None
+    if ids is None:
+        ids = getattr(config.get_text_config(), "eos_token_id", None)
+    return [ids] if isinstance(ids, int) else list(ids or [])
+
+
+def choose_device(name: str | None, local_rank: int) -> torch.device:
+    """Return the device to train on: by default this process's accelerator, or else the CPU."""
+    available = torch.accelerator.is_available()
+    accelerator = torch.accelerator.current_accelerator() if available else None
+    try:
+        device = torch.device(name or accelerator or "cpu")
+    except RuntimeError:
+        raise InputError(f"--device {name!r} is not a device. Use cpu, cuda or cuda:1.") from None
+    if device.type == "cpu":
+        return device
+    index = local_rank if device.index is None else device.index
+    present = accelerator is not None and accelerator.type == device.type
+    if not present or index >= torch.accelerator.device_count():
+        raise InputError(f"--device {device.type}:{index} is not available here. Try --device cpu.")
+    return torch.device(device.type, index)
+
+
+def load_model(
+    settings: FinetuneConfig, info: ModelInfo, device: torch.device, notify: Notices
+) -> Any:
+    """Load the weights, with dropout off so that a step depends on its rows alone."""
+    with _loading(settings.model, "the weights"):
+        model, found = AutoModelForCausalLM.from_pretrained(
+            settings.model,
+            dtype=getattr(torch, info.dtype) if info.dtype else "auto",
+            trust_remote_code=settings.trust_remote_code,
+            output_loading_info=True,
+        )
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(
+            f"{settings.model}: the checkpoint lacks {len(missing)} of the model's weights, such "
+            f"as {missing[0]}, which would start from noise. Use a causal language model's."
+        )
+    if extra := sorted(found["unexpected_keys"]):
+        notify(
+            f"{len(extra)} tensors of the checkpoint, such as {extra[0]}, are not part of the "
+            "language model, and will not be in the result."
+        )
+    return model.to(device).eval()
+
+
+def check_passes(model: Any, name: str, notify: Notices) -> None:
+    """Compare the lean pass with the stock one, and make sure that tokens cannot see ahead."""
+    vocabulary = len(model.get_input_embeddings().weight)
+    ids = (torch.arange(8, device=model.device)[None] * 5 + 3) % vocabulary
+    labels, other = ids.clone(), ids.clone()
+    labels[:, 4:], other[:, 4:] = -100, (ids[:, 4:] + 1) % vocabulary
+    with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        first, second = (float(causal_lm_loss(model, row, labels)) for row in (ids, other))
+    for warning in caught:
+        if issubclass(warning.category, UserWarning):
+            notify(str(warning.message))
+    if not math.isfinite(first):
+        raise InputError(f"{name}: its loss is not finite before training. Try --dtype float32.")
+    # Rows are padded on the right with no mask, which is only right for a causal model.
+    rough = not ids.is_cpu and model.dtype != torch.float32
+    if abs(first - second) > (1e-2 if rough else 1e-5) * max(1.0, first):
+        raise InputError(f"{name}: lets tokens see later ones, so it is not a causal model.")
+
+
+def source_identity(name: str) -> str:
+    """Return a hub name as it is, and for a folder a hash that does not change when it moves."""
+    folder = Path(name)
+    if not folder.is_dir():
+        return name
+    digest = hashlib.sha256()
+    for pattern in ("config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin"):
+        for path in sorted(folder.glob(pattern)):
+            with _loading(name, path.name), path.open("rb") as file:
+                # Reading every weight would take as long as loading them.
+                for start in range(0, path.stat().st_size, max(2**16, path.stat().st_size // 64)):
+                    file.seek(start)
+                    digest.update(file.read(2**16))
+    return digest.hexdigest()
+
+
+def weights_fingerprint(model: Any) -> str:
+    """Return a hash of a sample of every weight, to notice a hub model that changed under a run."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().flatten()[:256].float().cpu().numpy().tobytes())
+    return digest.hexdigest()

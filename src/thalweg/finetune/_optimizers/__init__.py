@@ -1,0 +1,1 @@
+"""One ``OptimizerSpec`` for each name of ``--optimizer``, and the learning rate."""

@@ -1,0 +1,84 @@
+"""The learning rate: its automatic peak, its course over a run, and its share for each weight."""
+
+import math
+from typing import Any
+
+import torch
+
+from thalweg._torch._layers import find_layers
+
+# The best rate over the weights' scale, in runs of this many steps; see docs/benchmarks.md.
+_CALIBRATION = {
+    "layerwise": (7e-4, 100),
+    "absignsgd": (7e-3, 100),
+    "adamw": (7e-4, 50),
+    "lora": (8.5e-3, 150),
+}
+# The highest that leaves general text nearly unharmed; see docs/methods/safedpo.md.
+_CALIBRATION_FOR_PAIRS = {
+    "layerwise": (7.8e-4, 16),
+    "absignsgd": (2.3e-3, 16),
+    "adamw": (4.7e-4, 16),
+    "lora": (1e-2, 16),
+}
+_SHORT_RUN_GAIN = 2.0
+_WARM_UP = 0.03
+_VOCABULARY_SHARE = 0.3
+_LAST_OVER_FIRST = 0.6
+
+
+def weight_scale(model: Any) -> float:
+    """Return the median root mean square of the layers' matrices."""
+    matrices = [p.detach() for p in (find_layers(model) or model).parameters() if p.ndim > 1]
+    samples = [matrix.flatten()[:: max(1, matrix.numel() // 2**14) | 1] for matrix in matrices]
+    return float(torch.stack([s.float().square().mean().sqrt().cpu() for s in samples]).median())
+
+
+def automatic_rate(optimizer: str, scale: float, steps: int, *, pairs: bool = False) -> float:
+    """Return the peak rate, ``c * scale * sqrt(calibration steps / steps)``, to two digits.
+
+    These optimizers move each weight by about the rate, whatever its gradient. So the rate must
+    follow the weights' scale, and since the noise of the steps adds up as a random walk, it must
+    fall with the root of their number.
+    """
+    rate, calibrated = (_CALIBRATION_FOR_PAIRS if pairs else _CALIBRATION)[optimizer]
+    return float(f"{rate * scale * min(math.sqrt(calibrated / steps), _SHORT_RUN_GAIN):.2g}")
+
+
+def rate_factor(done: float, step: float) -> float:
+    """Return the share of the peak rate: a short warm-up, then a straight line to zero.
+
+    Args:
+        done: The share of the run that lies before this step.
+        step: The share that one step takes.
+
+    Example:
+        >>> [round(rate_factor(i / 100, 1 / 100), 2) for i in (0, 1, 2, 50, 99)]
+        [0.33, 0.67, 1.0, 0.52, 0.01]
+    """
+    return max(0.0, min(1.0, (done + step) / _WARM_UP, (1 - done) / (1 - _WARM_UP)))
+
+
+def vocabulary_matrices(model: Any) -> dict[str, torch.nn.Parameter]:
+    """Return the input embedding and the head by name; a tied pair counts once."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    tables = {id(module.weight) for module in ends if module is not None}
+    return {name: p for name, p in model.named_parameters() if id(p) in tables}
+
+
+def rate_shares(model: Any, optimizer: str) -> dict[str, float]:
+    """Return a sign optimizer's ``lr_scales``.
+
+    The vocabulary matrices get less: the head's gradient for a token that the data never uses is
+    tiny, but a sign step is full size, and has the same sign step after step. Under ``layerwise``
+    the share also falls from the first layer to the last, which lowers the held-out loss.
+    """
+    shares = dict.fromkeys(vocabulary_matrices(model), _VOCABULARY_SHARE)
+    layers = list(find_layers(model) or []) if optimizer == "layerwise" else []
+    heights = {
+        id(parameter): (number + 0.5) / len(layers)
+        for number, layer in enumerate(layers)
+        for parameter in layer.parameters()
+    }
+    inside = ((name, heights[id(p)]) for name, p in model.named_parameters() if id(p) in heights)
+    return shares | {name: _LAST_OVER_FIRST ** (height - 0.5) for name, height in inside}

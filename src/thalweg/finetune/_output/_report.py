@@ -1,0 +1,100 @@
+"""A finished run as a web page."""
+
+from pathlib import Path
+from typing import Any
+
+from thalweg._report import (
+    Bars,
+    Block,
+    Card,
+    Facts,
+    Lines,
+    Notes,
+    Paragraph,
+    Section,
+    Series,
+    Table,
+    write_page,
+)
+from thalweg.finetune._output._record import describe_accuracy, improved
+from thalweg.preference._census import describe_counts
+
+_MOST_POINTS = 400
+_SHOWN = ["model", "data", "optimizer", "lr", "batch_size", "seesaw", "plan", "max_length"]
+_SHOWN += ["dtype", "device", "seed"]
+
+
+def write_report(path: Path, record: dict[str, Any], metrics: list[dict[str, Any]]) -> None:
+    """Write the outcome, the curves, the memory, the sample answers and the settings."""
+    settings, verdict = record["settings"], improved(record)
+    lead = {
+        True: "The model improved on rows that it never trained on.",
+        False: "The model did not improve on the held-out rows.",
+        None: "No rows were held out, so whether the model improved is unknown.",
+    }[verdict]
+    opening: list[Block] = [_facts(record)] + [Notes(record["notices"])] * bool(record["notices"])
+    if accuracy := describe_accuracy(record):
+        opening.insert(1, Paragraph(f"The winner gained on the loser in {accuracy}."))
+    sections = [Section("", opening), Section("Training", _curves(record, metrics))]
+    sections.append(Section("Memory", [_memory(record)]))
+    if record["samples"]:
+        names = {"prompt": "Prompt", "before": "Before", "after": "After", "wanted": "In the data"}
+        cards = [Card([(names[key], case[key]) for key in names]) for case in record["samples"]]
+        sections.append(Section("Held-out prompts, and the start of each answer", list(cards)))
+    data = record["data"]
+    rows = [
+        (name.replace("_", " "), str(settings[name] or "")) for name in _SHOWN if settings[name]
+    ]
+    rows.append(("rows", f"{data['train_rows']:,} {data['format']}, {data['eval_rows']} held out"))
+    if "pairs" in data:
+        rows += [(name, f"{settings[name]:g}") for name in ("beta", "margin")]
+        rows.append(("pairs", describe_counts(data["pairs"])))
+    sections.append(Section("Settings", [Table(rows)]))
+    title = f"Fine-tuning {Path(settings['model']).name}"
+    write_page(path, title, lead, sections, tone={True: "good", False: "bad", None: ""}[verdict])
+
+
+def _change(record: dict[str, Any], name: str) -> str:
+    values = (record[f"{name}_before"], record[f"{name}_after"])
+    return " → ".join("none" if value is None else f"{value:.3f}" for value in values)
+
+
+def _facts(record: dict[str, Any]) -> Facts:
+    pace = record["tokens"] / max(record["train_seconds"], 1e-9)
+    peak, weights = record["peak_memory_bytes"] / 2**20, record["weight_bytes"] / 2**20
+    return Facts(
+        [
+            ("Held-out loss", _change(record, "eval_loss"), f"{record['data']['eval_rows']} rows"),
+            ("General text", _change(record, "general_loss"), "a rise means forgetting"),
+            ("Peak memory", f"{peak:,.0f} MiB", f"the weights are {weights:,.0f} MiB"),
+            (
+                "Time",
+                f"{record['seconds']:,.0f} s",
+                f"{record['steps']:,} steps, {pace:,.0f} tokens/s",
+            ),
+        ]
+    )
+
+
+def _curves(record: dict[str, Any], metrics: list[dict[str, Any]]) -> list[Block]:
+    def series(label: str, name: str, points: int, style: str) -> Series:
+        known = [(line["step"], line[name]) for line in metrics if line.get(name) is not None]
+        return Series.averaged(label, known, points, style)
+
+    loss = [series("training", "loss", _MOST_POINTS, "faint" if len(metrics) >= 40 else "line")]
+    if len(metrics) >= 40:
+        loss.append(series("training, averaged", "loss", min(40, len(metrics) // 10), "line"))
+    ends = [record["eval_loss_before"], record["eval_loss_after"]]
+    if None not in ends:
+        loss.append(Series("held-out", [0, record["steps"]], ends, "points"))
+    planned = record["settings"]["seesaw"] or record["settings"]["plan"]
+    others = {"Learning rate": "lr"} | ({"Batch size": "batch_size"} if planned else {})
+    courses = [Lines(t, "step", [series(t, n, _MOST_POINTS, "line")]) for t, n in others.items()]
+    return [Lines("Loss", "step", loss), *courses]
+
+
+def _memory(record: dict[str, Any]) -> Bars:
+    on_cpu = record["settings"]["device"] == "cpu"
+    peak = "peak of the process,\nwith Python and torch" if on_cpu else "peak on the device"
+    sizes = [("weights", record["weight_bytes"]), (peak, record["peak_memory_bytes"])]
+    return Bars("Memory in MiB", [(label, size / 2**20) for label, size in sizes])
