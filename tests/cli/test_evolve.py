@@ -159,7 +159,7 @@ def test_bad_input_is_refused_before_anything_is_bought_or_lost(server, tmp_path
         "max_spend must be a finite number": [*paid(server, cap="nan"), "--force"],
         "proposals must be": [*paid(server), "--proposals", -1, "--force"],
         "episodes must be at least": ["--episodes", 5, "--force"],
-        "has policy.py, but no journal": [],
+        "policy.py: was not written by this run": ["--force"],
         "would be written over": ["--start", out / "policy.py", "--force"],
         "broken.py: the program fails (error): NameError": ["--start", broken, "--force"],
         "cannot be read": ["--start", tmp_path / "absent.py"],

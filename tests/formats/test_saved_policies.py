@@ -45,3 +45,12 @@ def test_a_version_1_tuning_opens_with_its_rounds(tmp_path, monkeypatch, blank_p
     assert all(result[key] == saved[key] for key in saved.keys() - {"thalweg", "isolation"})
     # After the first of its five rounds, another processor's eigenvectors may give other samples.
     assert sum(len(programs) > 1 for programs, _ in batches) < 5
+
+
+def test_a_version_1_list_of_files_shows_what_may_be_deleted(tmp_path):
+    out = shutil.copytree(V1 / "tune", tmp_path / "out")
+    shutil.copy(V1 / "tune-files.jsonl", out / ".thalweg-files.jsonl")
+    # Without its entries the journal accounts for no program, so only the list can.
+    (journal := out / "journal.jsonl").write_text(journal.read_text().partition("\n")[0])
+    Search(toys.line_task(), str, run_dir=out, force=True)
+    assert not list(tmp_path.glob("out/*"))

@@ -180,22 +180,9 @@ def test_a_folder_of_another_task_or_seed_is_refused(tmp_path, scored):
             search(tmp_path, **options)
     assert entries(tmp_path) == before and len(search(tmp_path, task=made()).candidates) == 2
     assert search(tmp_path, seed=1, force=True).candidates == []
-    (tmp_path / "journal.jsonl").write_text('{"version": 2}\n')
+    (tmp_path / "journal.jsonl").write_text('{"version": 2, "kind": "policy"}\n')
     with pytest.raises(ValueError, match="format version 2"):
         search(tmp_path)
-
-
-def test_other_peoples_files_and_a_folder_in_use_are_left_alone(tmp_path, scored):
-    (tmp_path / "programs").mkdir()
-    for force in (False, True):
-        with pytest.raises(ValueError, match="has programs, but no journal"):
-            search(tmp_path, force=force).run(1)
-    with pytest.raises(ValueError, match="another run is using it"):
-        search(tmp_path / "a", lambda _: search(tmp_path / "a")).run(1)
-    (tmp_path / "a/programs/mine.py").touch()
-    with pytest.raises(ValueError, match=r"mine\.py: is not ours to delete"):
-        search(tmp_path / "a", force=True)
-    assert len(search(tmp_path / "a").candidates) == 1
 
 
 def test_bad_options_name_their_cause(tmp_path, scored):

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from thalweg._checks import check_integer, import_extra
 from thalweg.errors import InputError
 from thalweg.policy._evaluate import check_start
+from thalweg.policy._files import RESULTS
 from thalweg.policy._folder import RunFolder, check_apart
 from thalweg.policy._page import UNGUARDED, ends
 from thalweg.policy._providers import worded_errors
@@ -118,33 +119,37 @@ def evolve(
     check_start(limits)
     if limits.isolation == "process":
         LOG.warning(UNGUARDED)
-    code = task.start
-    if start is not None:
-        check_apart(Path(out).expanduser(), path := Path(start).expanduser())
-        code = read_start(path, encoding, task, limits)
+    code, source = task.start, None if start is None else Path(start).expanduser()
+    if source is not None:
+        check_apart(out, source)
+        code = read_start(source, encoding, task, limits)
     report = on_step or (lambda step: None)
     if provider is None:
-        return _tune(task, code, out, limits, total, seed, target, force, report)
+        code = code or template(task)
+        folder = _tuning_folder(task, code, out, total, seed, force)
+        with _held(folder, source):
+            return _tune(folder, code, limits, total, seed, target, report)
     options: dict[str, Any] = {"initial": [code] if code else [], "population": population}
     options |= {"max_spend": max_spend, "concurrency": concurrency, "limits": limits, "seed": seed}
     options |= {} if pictures else {"operators": _BLIND}
     search = Search(task, proposer, run_dir=out, force=force, **options)
-    with worded_errors(proposer):
+    with _held(search._folder, source), worded_errors(proposer):
         return _search(search, total, max_spend, limits, report)
 
 
-def _tune(
-    task: Task,
-    code: str | None,
-    out: str | os.PathLike[str],
-    limits: Limits,
-    episodes: int,
-    seed: int,
-    target: float | None,
-    force: bool,
-    report: Progress,
-) -> dict[str, Any]:
-    code = code or template(task)
+@contextlib.contextmanager
+def _held(folder: RunFolder, source: Path | None) -> Iterator[None]:
+    """Hold the folder for the whole job, once it is clear that the results have room in it."""
+    if source is not None:
+        folder.keep_as_private_as(source)
+    with folder.held():
+        folder.check_free(RESULTS)
+        yield
+
+
+def _tuning_folder(
+    task: Task, code: str, out: str | os.PathLike[str], episodes: int, seed: int, force: bool
+) -> RunFolder:
     if cause := obstacle(code, task, episodes):
         raise InputError(cause)
     import_extra("cma", extra="policy", purpose="Tuning a policy")
@@ -152,8 +157,20 @@ def _tune(
     folder = RunFolder(out, task, {"method": "tune", "seed": seed, "initial": [digest(code)]})
     if force:
         folder.clear()
+    return folder
+
+
+def _tune(
+    folder: RunFolder,
+    code: str,
+    limits: Limits,
+    episodes: int,
+    seed: int,
+    target: float | None,
+    report: Progress,
+) -> dict[str, Any]:
     rounds = tune_in(folder, code, limits, episodes, seed, target)
-    with folder.held(), contextlib.closing(rounds):
+    with contextlib.closing(rounds):
         advance = _advancer(folder, report, unit="episodes", total=episodes)
         for used in rounds:
             best = advance(used)
@@ -165,20 +182,19 @@ def _tune(
 def _search(
     search: Search, proposals: int, cap: float | None, limits: Limits, report: Progress
 ) -> dict[str, Any]:
-    folder = search._folder
-    with folder.held() as history:
-        advance = _advancer(folder, report, unit="proposals", total=proposals, max_spend=cap)
+    folder, history = search._folder, search._folder.history
+    advance = _advancer(folder, report, unit="proposals", total=proposals, max_spend=cap)
 
-        def step(_: object = None, **last: float) -> int:
-            count = sum(one.operator != "initial" for one in history.candidates.values())
-            advance(count, spent=search.spent, **last)
-            return count
+    def step(_: object = None, **last: float) -> int:
+        count = sum(one.operator != "initial" for one in history.candidates.values())
+        advance(count, spent=search.spent, **last)
+        return count
 
-        step()
-        search.run(proposals, on_candidate=step, report=False)
-        effort: dict[str, Any] = {"stop_reason": search.stop_reason, "proposals": step(done=1.0)}
-        effort |= {"spent": search.spent, "unbilled": float(sum(history.unbilled.values()))}
-        return finish(folder, limits, effort | {"max_spend": cap})
+    step()
+    search.run(proposals, on_candidate=step, report=False)
+    effort: dict[str, Any] = {"stop_reason": search.stop_reason, "proposals": step(done=1.0)}
+    effort |= {"spent": search.spent, "unbilled": float(sum(history.unbilled.values()))}
+    return finish(folder, limits, effort | {"max_spend": cap})
 
 
 def _advancer(folder: RunFolder, report: Progress, **fixed: Any) -> Callable[..., float | None]:

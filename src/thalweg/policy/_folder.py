@@ -3,35 +3,39 @@
 import contextlib
 import dataclasses
 import os
-import re
 import reprlib
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import Journal, claim_folder, replacing, storage_errors
+from thalweg._io import Journal, claim_folder, storage_errors
 from thalweg.errors import InputError
 from thalweg.policy._evaluate import Evaluation, evaluate
+from thalweg.policy._files import (
+    JOURNAL,
+    KIND,
+    RESULTS,
+    SUBFOLDERS,
+    VERSION,
+    OwnFiles,
+    check_journal,
+    narrow,
+    picture_name,
+    program_name,
+)
 from thalweg.policy._history import History
 from thalweg.policy._identity import describe, passes_probe, take_probe
 from thalweg.policy._messages import Candidate
 from thalweg.policy._pictures import picture
 from thalweg.policy._sandbox import Limits
-from thalweg.policy._spaces import action_reader
+from thalweg.policy._spaces import InvalidActionError, action_reader
 from thalweg.policy._task import Episode, Task
 
-VERSION, KIND = 1, "policy"
-JOURNAL, POLICY, REPORT = "journal.jsonl", "policy.py", "report.html"
-ANIMATION, RESULT = "animation.gif", "result.json"
-_PROGRAMS, _PICTURES = "programs", "pictures"
-_NUMBERED = re.compile(r"\d+\.(py|png)|\..*|__pycache__")
-_OURS = (JOURNAL, POLICY, REPORT, ANIMATION, RESULT, _PROGRAMS, _PICTURES)
 
-
-def check_apart(folder: Path, source: Path) -> None:
+def check_apart(folder: str | os.PathLike[str], source: Path) -> None:
     """Refuse an input that a run in the folder would write over."""
-    if any(source.resolve().is_relative_to((folder / name).resolve()) for name in _OURS):
+    places = (Path(folder, name).expanduser() for name in (JOURNAL, *RESULTS, *SUBFOLDERS))
+    if any(Path(os.path.realpath(source)).is_relative_to(os.path.realpath(one)) for one in places):
         raise InputError(f"{source}: would be written over. Give --out another folder.")
 
 
@@ -41,19 +45,34 @@ class RunFolder:
     Attributes:
         history: The journal, as it was when the folder was last held.
         method: ``"search"`` or ``"tune"``.
+        files: What the run wrote beside the journal. Use it only while the folder is held.
     """
+
+    files: OwnFiles
 
     def __init__(self, path: str | os.PathLike[str], task: Task, settings: dict[str, Any]) -> None:
         self.path, self.task = Path(path).expanduser().absolute(), task
+        try:
+            self.path.stat()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise InputError(f"{path}: cannot be a run folder ({error.strerror}).") from error
         self.history, self.method = History(), settings["method"]
         self._identity = describe(task) | settings
         self._held = False
         self._checked: dict[str, Any] | None = None
+        self._modes: dict[str, int] = {}
 
     @property
     def begun(self) -> bool:
         """Whether it has a journal."""
-        return (self.path / JOURNAL).exists()
+        return os.path.lexists(self.path / JOURNAL)
+
+    def keep_as_private_as(self, source: Path) -> None:
+        """Let nobody read the run's files who may not read an input that they quote."""
+        readers = source.stat().st_mode & 0o044
+        self._modes[JOURNAL] = self._modes.get(JOURNAL, 0o777) & (readers | readers >> 1)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[History]:
@@ -70,8 +89,9 @@ class RunFolder:
 
     def _open(self) -> Journal:
         header = {"version": VERSION, "kind": KIND, "identity": self._identity}
+        self.files = self._own_files()
         if not self.begun:
-            self._refuse_strangers(_OURS, "or pass --force to replace it")
+            self.files.check(self.files.present())
             self._checked = header = header | {"probe": take_probe(self.task)}
         journal = Journal(self.path / JOURNAL, header)
         if journal.header != self._checked:
@@ -81,29 +101,34 @@ class RunFolder:
                     "--force to start afresh."
                 )
             self._checked = journal.header
+        with storage_errors(journal.path):
+            narrow(journal.path, self._modes.pop(JOURNAL, 0o777))
         return journal
 
-    def _refuse_strangers(self, names: tuple[str, ...], choice: str) -> None:
-        if found := [name for name in names if os.path.lexists(self.path / name)]:
-            raise InputError(
-                f"{self.path}: has {found[0]}, but no journal of a run. Give another folder, "
-                f"{choice}."
-            )
+    def _own_files(self) -> OwnFiles:
+        if self.begun:
+            check_journal(self.path / JOURNAL)
+        return OwnFiles(self.path, self._modes)
+
+    def check_free(self, results: Iterable[str]) -> None:
+        """Refuse, before any work, if another's file is where the run may yet write."""
+        written = set(map(program_name, self.history.candidates))
+        self.files.check(name for name in self.files.present(results) if name not in written)
 
     def _difference(self, header: dict[str, Any]) -> str | None:
-        then = header.get("identity")
-        if header.get("kind") != KIND or not isinstance(then, dict):
-            return "the journal of another command"
+        if not isinstance(then := header.get("identity"), dict):
+            return "a damaged first line in its journal"
         for name, now in sorted(self._identity.items(), key=lambda item: item[0] != "method"):
             if then.get(name) != now:
                 if name == "initial":
                     return "other programs to start from"
-                if name.endswith("_seeds") and len(had := then.get(name) or ()) != len(now):
+                had = then.get(name)
+                if name.endswith("_seeds") and isinstance(had, list) and len(had) != len(now):
                     return f"{len(had)} {name}, not {len(now)}"
-                return f"{name} {reprlib.repr(then.get(name))}, not {reprlib.repr(now)}"
+                return f"{name} {reprlib.repr(had)}, not {reprlib.repr(now)}"
         try:
             same = passes_probe(self.task, header["probe"])
-        except KeyError:
+        except (KeyError, TypeError, ValueError):
             same = False
         return None if same else "a task whose environment or score answers differently"
 
@@ -111,25 +136,26 @@ class RunFolder:
         """Keep a candidate. ``worst`` is for its picture."""
         if candidate.code:
             text = candidate.code.encode(errors="backslashreplace")
-            self.write(f"{_PROGRAMS}/{candidate.id:04}.py", text)
-        with storage_errors(self.path):
-            self._picture_path(candidate.id).unlink(missing_ok=True)
+            self.files.write(program_name(candidate.id), text)
+        self.files.remove(picture_name(candidate.id))
         self.history.add(candidate, marks, worst)
 
     def picture(self, id: int) -> bytes | None:
         """Return the picture of a candidate's worst episode, which is drawn once."""
-        path = self._picture_path(id)
-        if path.exists():
-            return path.read_bytes()
+        if (image := self.files.read(picture_name(id))) is not None:
+            return image
         if (kept := self.history.worst.get(id)) is None:
             return None
-        actions = list(map(action_reader(self.task.action_space), kept["actions"]))
+        try:
+            actions = list(map(action_reader(self.task.action_space), kept["actions"]))
+        except InvalidActionError as error:
+            raise InputError(
+                f"{self.path / JOURNAL}: the line of candidate {id} is damaged. Delete the line, "
+                "and its work is done again."
+            ) from error
         image = picture(self.task, dataclasses.replace(Episode(**kept), actions=actions))
-        self.write(path, image)
+        self.files.write(picture_name(id), image)
         return image
-
-    def _picture_path(self, id: int) -> Path:
-        return self.path / _PICTURES / f"{id:04}.png"
 
     def test(self, candidate: Candidate, limits: Limits) -> Evaluation:
         """Return a candidate's evaluation on the test seeds; a score is measured once."""
@@ -141,31 +167,7 @@ class RunFolder:
             self.history.add_test(candidate.id, result)
         return self.history.tests[candidate.id]
 
-    def write(self, name: str | Path, content: bytes) -> None:
-        """Write a file of the folder, atomically."""
-        path = self.path / name
-        with storage_errors(path):
-            path.parent.mkdir(exist_ok=True)
-        with replacing(path) as file:
-            file.write(content)
-
-    def remove(self, *names: str) -> None:
-        """Delete some of our files."""
-        with storage_errors(self.path):
-            for path in (self.path / name for name in names):
-                if path.is_dir() and not path.is_symlink():
-                    shutil.rmtree(path)
-                else:
-                    path.unlink(missing_ok=True)
-
     def clear(self) -> None:
-        """Delete an earlier run. The journal goes last, so a kill leaves a folder that opens."""
+        """Delete the files of an earlier run, and no others."""
         with claim_folder(self.path, self.path / JOURNAL):
-            if not self.begun:
-                self._refuse_strangers((_PROGRAMS, _PICTURES), "since it is not ours to delete")
-            for path in (
-                path for name in (_PROGRAMS, _PICTURES) for path in self.path.glob(f"{name}/*")
-            ):
-                if not _NUMBERED.fullmatch(path.name):
-                    raise InputError(f"{path}: is not ours to delete. Move it, and try again.")
-            self.remove(*reversed(_OURS))
+            self._own_files().clear()

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import math
+import operator
 import threading
 from fractions import Fraction
 from typing import Any
@@ -45,7 +47,7 @@ class History:
         for line, entry in journal.entries.items() if journal else ():
             try:
                 self._apply(entry)
-            except (KeyError, TypeError, ValueError) as error:
+            except (KeyError, TypeError, ValueError, OverflowError) as error:
                 raise journal.damaged(line) from error  # type: ignore[union-attr]
 
     def ordered(self, below: float = float("inf")) -> list[Candidate]:
@@ -102,18 +104,42 @@ class History:
                 self.replies[id] = Reply(entry["text"], cost=cost, cut_off=entry["cut_off"])
                 self.spent += money(cost) - self.unbilled.pop(call, 0)
                 self._calls = max(self._calls, call + 1)
-            case {"event": "candidate", "id": int(id), "code": str(), "score": float() | None}:
-                values = {field.name: entry[field.name] for field in dataclasses.fields(Candidate)}
-                values["parents"] = tuple(entry["parents"])
-                self.candidates[id] = Candidate(**values)
+            case {"event": "candidate", "id": int(id)} if id >= 0:
+                self.candidates[id] = _candidate(entry)
                 self.marks[id] = dict(entry["marks"])
                 # Of an earlier program with this id, whose lines were deleted.
                 self.tests.pop(id, None)
                 if entry["worst"] is not None:
-                    self.worst[id] = dict(entry["worst"])
-            case {"event": "test", "id": int(id), "score": float() | None as score}:
-                self.tests[id] = Evaluation(entry["status"], score, entry["error"])
-            case {"event": "round", "key": str(key), "scores": list(scores)}:
-                self.rounds[key] = scores
+                    self.worst[id] = _episode(entry["worst"])
+            case {"event": "test", "id": int(id), "error": str() | None as error}:
+                self.tests[id] = Evaluation(entry["status"], _score(entry["score"]), error)
+            case {"event": "round", "key": str(key), "scores": [_, *_] as scores}:
+                self.rounds[key] = list(map(_score, scores))
             case _:
                 raise ValueError("not an entry")
+
+
+def _score(value: Any) -> float | None:
+    if value is not None and not (isinstance(value, float) and math.isfinite(value)):
+        raise ValueError("not a score")
+    return value
+
+
+def _candidate(entry: dict[str, Any]) -> Candidate:
+    texts = [entry[name] for name in ("operator", "code", "thought", "status")]
+    texts += [] if entry["error"] is None else [entry["error"]]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError("not text")
+    values = {field.name: entry[field.name] for field in dataclasses.fields(Candidate)}
+    values["parents"] = tuple(map(operator.index, entry["parents"]))
+    values["score"] = _score(entry["score"])
+    return Candidate(**values)
+
+
+def _episode(kept: Any) -> dict[str, Any]:
+    match kept:
+        case {"seed": int(seed), "actions": list(actions), "rewards": list(rewards)} if (
+            seed >= 0 and len(actions) == len(rewards) > 0
+        ):
+            return vars(Episode(seed, actions, list(map(float, rewards)), kept["terminated"]))
+    raise ValueError("not an episode")

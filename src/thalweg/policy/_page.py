@@ -2,7 +2,9 @@
 
 import difflib
 import itertools
+import tempfile
 from collections import Counter
+from pathlib import Path
 
 from thalweg._plaintext import printable
 from thalweg._report import (
@@ -19,7 +21,8 @@ from thalweg._report import (
     write_page,
 )
 from thalweg.policy._evaluate import Evaluation
-from thalweg.policy._folder import REPORT, RunFolder
+from thalweg.policy._files import REPORT
+from thalweg.policy._folder import RunFolder
 from thalweg.policy._history import History
 from thalweg.policy._messages import Candidate
 from thalweg.policy._sandbox import Limits
@@ -88,9 +91,10 @@ def write_report(folder: RunFolder, limits: Limits, film: Block | None = None) -
         sections.append(Section("Its lineage", [Paragraph(_LINEAGE)]))
         sections += [_step(folder, one) for one in history.lineage(best.id)]
     sections.append(Section("All programs", [_table(history)]))
-    write_page(
-        folder.path / REPORT, f"A control program for {task.name}", lead, sections, tone=tone
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        page = Path(scratch, REPORT)
+        write_page(page, f"A control program for {task.name}", lead, sections, tone=tone)
+        folder.files.write(REPORT, page.read_bytes())
 
 
 _LINEAGE = (

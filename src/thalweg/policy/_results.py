@@ -1,14 +1,15 @@
 """What ``evolve`` leaves: the policy's file, the animation, the report and the result."""
 
+import json
 from typing import Any
 
 from thalweg import __version__
-from thalweg._io import write_json
 from thalweg._report import Block, Paragraph, Picture
 from thalweg.policy._animation import animation
 from thalweg.policy._evaluate import evaluate
 from thalweg.policy._export import standalone
-from thalweg.policy._folder import ANIMATION, POLICY, REPORT, RESULT, VERSION, RunFolder
+from thalweg.policy._files import ANIMATION, POLICY, REPORT, RESULT, VERSION
+from thalweg.policy._folder import RunFolder
 from thalweg.policy._messages import Candidate
 from thalweg.policy._page import ends, figure, write_report
 from thalweg.policy._pictures import facts
@@ -31,8 +32,8 @@ def write_policy(folder: RunFolder, best: Candidate) -> None:
         f"test score {held_out}.",
         _ORIGINS.get(best.operator, "A language model wrote it."),
     ]
-    folder.remove(RESULT, REPORT, ANIMATION)
-    folder.write(POLICY, standalone(best.code, folder.task, remarks))
+    folder.files.remove(RESULT, REPORT, ANIMATION)
+    folder.files.write(POLICY, standalone(best.code, folder.task, remarks))
 
 
 def finish(folder: RunFolder, limits: Limits, effort: dict[str, Any]) -> dict[str, Any]:
@@ -55,7 +56,7 @@ def finish(folder: RunFolder, limits: Limits, effort: dict[str, Any]) -> dict[st
     write_report(folder, limits, film)
     files = {"policy": POLICY, "report": REPORT, "animation": ANIMATION}
     result |= {key: name if (folder.path / name).exists() else None for key, name in files.items()}
-    write_json(folder.path / RESULT, result)
+    folder.files.write(RESULT, json.dumps(result, indent=2, allow_nan=False).encode() + b"\n")
     return result
 
 
@@ -69,5 +70,5 @@ def _film(folder: RunFolder, best: Candidate, limits: Limits) -> Block:
     except NoReplayError as reason:
         LOG.warning(notice := f"There is no animation: {reason}.")
         return Paragraph(notice)
-    folder.write(ANIMATION, content)
+    folder.files.write(ANIMATION, content)
     return Picture(f"The first test episode. {facts(played.episodes[0])}", content)

@@ -9,6 +9,7 @@ from thalweg._checks import check_choice, check_integer, check_number
 from thalweg.errors import InputError
 from thalweg.policy._buyer import Buyer, Proposer
 from thalweg.policy._evaluate import Evaluation, check_program, check_start, check_task, evaluate
+from thalweg.policy._files import REPORT
 from thalweg.policy._folder import RunFolder
 from thalweg.policy._messages import Candidate, Reply, Request, find_code, find_idea
 from thalweg.policy._page import write_report
@@ -162,6 +163,7 @@ class Search:
         self.stop_reason, total = None, len(self._initial) + proposals
         check_start(self._limits)
         with self._folder.held() as history:
+            self._folder.check_free([REPORT] if report else [])
             try:
                 with Buyer(history, self._proposer, self._cap, self._concurrency) as self._buyer:
                     for candidate in self._grow(self._buyer, total):
