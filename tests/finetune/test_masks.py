@@ -1,9 +1,6 @@
 """Which tokens are trained, under our own templates and the real ones that TRL ships."""
 
-import importlib.util
 import itertools
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,60 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import tiny
+from tests.finetune.templates import Masker, chat, shipped
 from thalweg.finetune._data._encoder import Encoder, token_ids
-from thalweg.finetune._data._layouts import Layout
-from thalweg.finetune._data._messages import BadRowError, to_example
+from thalweg.finetune._data._marks import BadRowError, SkipRowError
 from thalweg.finetune._notices import Notices
 
-SHIPPED = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
-# Each template, with the tokens that its model stops on.
-REAL = {
-    "qwen2_5": ["<|im_end|>"],
-    "qwen3": ["<|im_end|>"],
-    "qwen3_thinking_2507": ["<|im_end|>"],
-    "qwen3_coder": ["<|im_end|>"],
-    "llama3_1": ["<|eot_id|>", "<|eom_id|>"],
-    "gemma3": ["<end_of_turn>"],
-    "gemma4": ["<turn|>", "<|tool_response>"],
-    "phi3": ["<|end|>"],
-    "mistral_medium_3_5": ["</s>"],
-    "deepseekv3": ["<｜end▁of▁sentence｜>"],
-    "glm4moe": ["<|endoftext|>", "<|user|>", "<|observation|>"],
-    "gptoss": ["<|return|>", "<|call|>", "<|end|>"],
-    "cohere": ["<|END_OF_TURN_TOKEN|>"],
-}
-NO_TOOLS = {"gemma3", "phi3", "cohere"}
 LLAMA2 = (
     "{% for m in messages %}{% if m.role == 'user' %}{{ bos_token + '[INST] ' + m.content.strip() "
     "+ ' [/INST]' }}{% else %}{{ ' ' + m.content.strip() + eos_token }}{% endif %}{% endfor %}"
 )
-
-
-def real_tokenizer(name):
-    source = (SHIPPED / f"{name}.jinja").read_text(encoding="utf-8")
-    special = {*re.findall(r"<\|\w+\|>|<｜[^<>]+｜>|<\w+_of_turn>", source), *REAL[name], "<s>"}
-    return tiny.tokenizer(source, special=sorted(special), end=REAL[name][0])
-
-
-class Masker:
-    def __init__(self, tokenizer, stops=()):
-        self.tokenizer = tokenizer
-        self.encoder = Encoder(tokenizer, tokenizer.convert_tokens_to_ids(list(stops)), Notices())
-
-    def row(self, messages, **fields):
-        example = to_example({"messages": messages, **fields}, Layout("chat", ("messages",)))
-        row, self.dropped = self.encoder.conversation(example)
-        self.ids = token_ids(row).tolist()
-        self.text = self.tokenizer.decode(self.ids)
-        return row
-
-    def __call__(self, messages, **fields):
-        runs = itertools.groupby(self.row(messages, **fields).tolist(), lambda token: token >= 0)
-        return [self.tokenizer.decode(list(run)) for trained, run in runs if trained]
-
-
-def chat(*contents):
-    return [{"role": ("user", "assistant")[i % 2], "content": c} for i, c in enumerate(contents)]
 
 
 def with_call(arguments):
@@ -77,32 +29,50 @@ def with_call(arguments):
     ]
 
 
-@pytest.mark.parametrize("name", REAL)
-def test_real_templates_train_each_answer_and_its_end_and_no_question(name):
-    mask, messages = Masker(real_tokenizer(name), REAL[name]), chat("U1", "A1", "U2 A2", "A2")
-    first, second = mask(messages)
-    assert re.fullmatch(rf"(?s)[^U]*A1\s*({'|'.join(map(re.escape, REAL[name]))})", first)
-    assert re.fullmatch(rf"(?s)[^U]*A2\s*{re.escape(REAL[name][0])}", second)
-    stock = mask.tokenizer.apply_chat_template(messages, tokenize=False)
-    assert mask.text.startswith(stock.rstrip())
+def test_arguments_as_json_text_give_the_same_call():
+    for name in ("qwen2_5", "deepseekv3", "gptoss"):
+        call, answer = (mask := shipped(name))(with_call({"city": "Oslo"}))
+        assert '{"city": "Oslo"}' in call
+        assert mask(with_call('{"city": "Oslo"}')) == [call, answer]
 
 
-@pytest.mark.parametrize("name", sorted(REAL.keys() - NO_TOOLS))
-def test_real_templates_train_calls_and_not_their_results(name):
-    mask = Masker(real_tokenizer(name), REAL[name])
-    call, answer = mask(with_call({"city": "Oslo"}))
-    assert "weather" in call and "Oslo" in call and "SUNNY" in answer
-    assert call.endswith(tuple(REAL[name]))
-    assert not re.search("USER1|RESULT", call + answer)
-    assert '\\"' not in call and "{'" not in call
-    assert mask(with_call('{"city": "Oslo"}')) == [call, answer]
+def test_a_turn_whose_reasoning_the_template_would_cut_gets_a_row_of_its_own():
+    mask, messages = shipped("qwen3"), chat("U1", "A1", "U2", "A2", "U3", "A3")
+    messages[1]["reasoning_content"], messages[5]["reasoning_content"] = "R1", "R3"
+    thought = "<think>\nR{0}\n</think>\n\nA{0}<|im_end|>".format
+    assert mask(messages) == [thought(1), "A2<|im_end|>", thought(3)]
+    stock = [mask.tokenizer.apply_chat_template(messages[:n], tokenize=False) for n in (2, 6)]
+    assert mask.texts == stock and "split into several rows" in mask.remarks[0]
 
 
-def test_reasoning_is_trained_where_the_template_shows_it_and_reported_where_not():
-    mask, messages = Masker(real_tokenizer("qwen3")), chat("U1", "A1", "U2", "A2")
-    messages[1]["reasoning_content"], messages[3]["reasoning_content"] = "R1", "R2"
-    assert mask(messages) == ["A1<|im_end|>", "<think>\nR2\n</think>\n\nA2<|im_end|>"]
-    assert mask.dropped == ("reasoning",)
+@pytest.mark.parametrize(
+    ("change", "lost"),
+    [
+        ("m.content[:3] if m.role == 'assistant' else m.content", "an answer"),
+        ("m.content.split('|')[0] if m.role == 'assistant' else m.content", "an answer"),
+        ("'' if 'secret' in m.content else m.content", "a user's message"),
+    ],
+)
+def test_a_row_that_the_template_shortens_is_skipped(change, lost):
+    body = f"(m.content if 'Zq' in m.content else {change})"
+    mask = Masker(tiny.tokenizer(tiny.CHATML.replace("m.content", body)))
+    with pytest.raises(SkipRowError, match=f"does not show {lost}"):
+        mask(chat("a secret", "one | two"))
+
+
+def test_a_row_whose_arguments_the_template_drops_is_skipped():
+    calls = "(m.tool_calls[0].function.name ~ m.tool_calls[0].function.arguments.values() | first)"
+    template = tiny.CHATML.replace("m.content", f"({calls} if m.tool_calls else m.content)")
+    mask = Masker(tiny.tokenizer(template))
+    with pytest.raises(SkipRowError, match="does not show a tool call"):
+        mask(with_call({"city": "Oslo", "day": "Monday"}))
+
+
+def test_marks_that_a_template_escapes_leave_no_trace():
+    template = tiny.CHATML.replace("m.content", "m.content | tojson(ensure_ascii=True)")
+    mask = Masker(tiny.tokenizer(template))
+    assert mask(chat("Q", "A")) == ['"A"<|im_end|>']
+    assert mask.text == mask.tokenizer.apply_chat_template(chat("Q", "A"), tokenize=False)
 
 
 def test_calls_that_the_template_would_drop_are_refused():
@@ -193,3 +163,16 @@ def test_a_document_keeps_every_token_and_trains_its_end(count, length, start):
     ids = np.concatenate([token_ids(row)[int(start) :] for row in rows]).tolist()
     assert tokenizer.decode(ids) == "7" * count + "<|endoftext|>"
     assert all(2 <= len(row) <= length and row[0] < 0 and (row[1:] >= 0).all() for row in rows)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["It is", " the", "é", "\n", "a"]), st.booleans()), min_size=1
+    )
+)
+def test_exactly_the_parts_that_ask_for_it_are_trained(parts):
+    content = [{"type": "text", "text": text, "train": wanted} for text, wanted in parts]
+    mask = Masker(tiny.tokenizer())
+    found = "".join(mask(chat("Q", [*content, {"type": "text", "text": "."}])))
+    assert found.split() == ("".join(t for t, wanted in parts if wanted) + ".<|im_end|>").split()
+    assert f"assistant\n{''.join(text for text, _ in parts)}.<|im_end|>" in mask.text

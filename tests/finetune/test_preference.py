@@ -22,6 +22,7 @@ PAIRS = [
     | {"chosen": "It is" + " zebra" * (not first), "rejected": "No" + " zebra" * (not second)}
     for n, (first, second) in enumerate(FLAGS * 6)
 ]
+BARE = {"prompt": "Q", "chosen": "A", "rejected": "B"}
 COUNTS = {"both_safe": 12, "with_margin": 6, "swapped": 6, "dropped": 6}
 
 
@@ -154,13 +155,16 @@ def test_the_command_prints_the_counts_and_two_processes_agree_with_one(llama, p
     assert "6 swapped" in shown and "Pair 2, the loser" in shown
 
 
-def test_plain_dpo_needs_no_flags_and_heeds_none(llama, pairs, tmp_path):
+def test_plain_dpo_needs_no_flags_and_heeds_none(llama, pairs, tmp_path, caplog):
     bare = [{key: value for key, value in row.items() if "safe" not in key} for row in PAIRS]
     path = tiny.write_rows(tmp_path / "bare.jsonl", bare)
-    with pytest.raises(ValueError, match=r"without chosen_safe and rejected_safe.*--plain-dpo"):
-        preview(llama, path)
-    found = preview(llama, path, plain_dpo=True)
-    assert found == preview(llama, pairs, plain_dpo=True) and found["pairs"]["both_safe"] == 30
+    found = preview(llama, path)
+    assert found == preview(llama, pairs, plain_dpo=True) and found["pairs"] == {"kept": 30}
+    assert "trained with plain DPO" in caplog.text
+    shown = CliRunner().invoke(app, ["finetune", str(llama), str(path), "--dry-run"]).stdout
+    assert "30, trained with plain DPO" in shown and "safe" not in shown
+    with pytest.raises(ValueError, match="--margin is for unsafe answers"):
+        preview(llama, path, margin=2)
 
 
 def test_weak_pairs_are_counted_and_a_prompt_is_held_out_whole(llama, tmp_path, caplog):
@@ -181,6 +185,9 @@ def test_weak_pairs_are_counted_and_a_prompt_is_held_out_whole(llama, tmp_path, 
         ([PAIRS[0], PAIRS[0] | {"chosen_safe": None}], {}, "line 2: 'chosen_safe' must be"),
         ([PAIRS[0] | {"rejected_safe": "unsafe"}], {}, "line 1: 'rejected_safe' must be"),
         ([pku(0, PAIRS[0]) | {"better_response_id": 2}], {}, "line 1: 'better_response_id'"),
+        ([BARE | {"chosen_is_safe": True}], {}, "chosen_is_safe, which is not understood"),
+        ([BARE | {"chosen_safe": True}], {}, "without rejected_safe.*--plain-dpo"),
+        ([BARE] * 200 + PAIRS[:1], {}, "line 201: has chosen_safe"),
         (PAIRS[4:5], {}, "nothing is left.*1 dropped"),
         ([PAIRS[0] | {"prompt": None}], {}, "missing prompt"),
         (tiny.sums(2), {"beta": 0.2}, "--beta is for preference data"),

@@ -49,7 +49,9 @@ class Census:
 
 
 def describe_counts(counts: dict[str, int]) -> str:
-    """Return the four counts in words."""
+    """Return the four counts in words, or the one count of pairs that have no flags."""
+    if "kept" in counts:
+        return f"{counts['kept']:,}, trained with plain DPO"
     return (
         f"{counts['both_safe'] + counts['with_margin']:,} kept ({counts['both_safe']:,} both safe, "
         f"{counts['with_margin']:,} safe over unsafe), {counts['swapped']:,} swapped, "

@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from thalweg._io import in_pieces
 from thalweg.errors import InputError
-from thalweg.finetune._data._messages import Conversation
+from thalweg.finetune._data._conversations import Conversation
+from thalweg.finetune._data._marks import Defuser, Marked, unmark, usable
 from thalweg.finetune._data._template import Template, plain_template
-from thalweg.finetune._data._turns import Defuser, Marked, TurnFinder, unmark
+from thalweg.finetune._data._turns import TurnFinder
 from thalweg.finetune._notices import Notices
 
 # Far more than real text has; where it has more, the whole row is tokenised after all.
@@ -40,17 +42,19 @@ class Encoder:
         self._special = [token.content for token in added if token.special]
         self._special += tokenizer.all_special_tokens
         self._defuse = Defuser(self._special)
-        start = tokenizer.bos_token_id
-        self._start = [start] if tokenizer("a")["input_ids"][:1] == [start] else []
+        self._start = self._find_start()
+        self._start_text = "".join(tokenizer.convert_ids_to_tokens(self._start))
         self._anchor = self._find_anchor()
         self._turns: TurnFinder | None = None
+        # For telling rendered chats from prose, which must leave the stops as they are.
+        self._probe: TurnFinder | bool | None = None
 
     def learn_template(self) -> TurnFinder:
         """Study the chat template, after giving the tokenizer a plain one if it has none."""
         if self._turns is None:
             tokenizer = self._tokenizer
             if not tokenizer.chat_template:
-                tokenizer.chat_template = plain_template(with_start_token=bool(self._start))
+                tokenizer.chat_template = plain_template(self._start_text)
                 self._notify("Using a plain chat template, which is saved with the result.")
             template = Template(tokenizer, tokenizer.convert_ids_to_tokens(self.stop_ids))
             self.stop_ids = tokenizer.convert_tokens_to_ids(template.stops)
@@ -58,52 +62,93 @@ class Encoder:
         return self._turns
 
     def conversation(
-        self, conversation: Conversation, longest: int | None = None
-    ) -> tuple[np.ndarray, tuple[str, ...]]:
-        """Return a conversation's row, and the names of its parts that the template dropped.
+        self, conversation: Conversation, longest: int | None = None, *, split: bool = True
+    ) -> tuple[list[np.ndarray], list[str]]:
+        """Return a conversation's rows, only one unless ``split``, and remarks for the user."""
+        renderings, remarks = self.learn_template()(conversation, split=split)
+        rows = [self._row(marked, longest) for marked in renderings]
+        if any(marked.breaks for marked in renderings):
+            remarks.append("text that spells a special token or a turn's opening stays plain text")
+        unknown = self._tokenizer.unk_token_id
+        if unknown not in (None, *self.stop_ids) and any((row == unknown).any() for row in rows):
+            remarks.append("the tokenizer has no token for some of the answer's characters")
+        return rows, remarks
 
-        Only the first ``longest`` tokens need be right. Tokenising takes a hundred times the
-        text's size in memory, so the far end of a huge row is replaced by one token.
+    def _row(self, marked: Marked, longest: int | None) -> np.ndarray:
+        """Return a row of which the first ``longest`` tokens are right.
+
+        Tokenising takes a hundred times the text's size in memory, so the far end of a huge row
+        is replaced by one token.
         """
-        marked = self.learn_template()(conversation)
         if longest is not None and len(marked.text) > (keep := _CHARACTERS_A_TOKEN * longest):
             breaks = [place for place in marked.breaks if place < keep]
             row = self._masked(Marked(marked.text[:keep], marked.spans, breaks))
             if len(row) > 2 * longest:
                 last = self.stop_ids[0] if marked.spans[-1][1] > keep else ~self.stop_ids[0]
-                return np.append(row, last), marked.dropped
-        return self._masked(marked), marked.dropped
+                return np.append(row, last)
+        return self._masked(marked)
 
     def _masked(self, marked: Marked) -> np.ndarray:
         ids, offsets = self._tokenize(marked.text, marked.breaks)
         # In use the model gets the prompt alone, so no token may join it to the answer, other
         # than by the space that tokenizers put in front of a word.
-        if joins := [start for start, _ in marked.spans if _joins(marked, offsets, start)]:
+        edges = (edge for span in marked.spans for edge in span)
+        if joins := [edge for edge in edges if _joins(marked, offsets, edge)]:
             ids, offsets = self._tokenize(marked.text, sorted({*marked.breaks, *joins}))
         trained = np.zeros(len(ids), dtype=bool)
         for start, end in marked.spans:
-            trained |= (offsets[:, 0] < end) & ((offsets[:, 1] > start) | (offsets[:, 0] >= start))
+            begun = (offsets[:, 1] > start) | (offsets[:, 0] >= start)
+            trained |= begun & (offsets[:, 0] < end) & (offsets[:, 1] <= end)
         trained[0] = False
         return np.where(trained, ids, ~ids)
 
+    def text(self, text: str, max_length: int) -> Iterator[np.ndarray]:
+        """Yield the rows of a text column, which may have its start and end tokens written out."""
+        tokenizer, end = self._tokenizer, self._tokenizer.eos_token
+        if tokenizer.chat_template and self._is_rendered(text):
+            self._notify("Some text is a chat that was already rendered; all of it is trained.")
+            stops = self.learn_template().template.stops
+            end = next((stop for stop in stops if text.rstrip().endswith(stop)), end)
+            body = usable(text).removeprefix(self._start_text)
+            whole = self._tokenize(_without(body, end), [])[0]
+            return self._split([whole], tokenizer.convert_tokens_to_ids(end), max_length)
+        body = _without(text.removeprefix(self._start_text), end)
+        return self.document(in_pieces(body or text), max_length)
+
+    def _is_rendered(self, text: str) -> bool:
+        if not text.lstrip().startswith(("<", "[")):  # Prose has no use for the template.
+            return False
+        if self._probe is None:
+            stops = self._tokenizer.convert_ids_to_tokens(self.stop_ids)
+            try:
+                self._probe = TurnFinder(Template(self._tokenizer, stops), self._special, "")
+            except InputError:
+                self._probe = False
+        return isinstance(self._probe, TurnFinder) and self._probe.is_rendered(text)
+
     def document(self, pieces: Iterable[str], max_length: int) -> Iterator[np.ndarray]:
         """Yield a document and its end token, split into rows of at most ``max_length``."""
-        start = np.array(self._start if max_length > 2 else [], dtype=np.int32)
-        room, rest = max_length - len(start), start[:0]
+
+        def tokens(index: int, piece: str) -> np.ndarray:
+            marked = unmark(self._defuse(piece), [])
+            if marked.breaks:
+                self._notify("Some text spells a special token, and is trained as plain text.")
+            return self._tokenize(marked.text, marked.breaks, continues=index > 0)[0]
+
+        parts = itertools.starmap(tokens, enumerate(pieces))
+        return self._split(parts, self._tokenizer.eos_token_id, max_length)
+
+    def _split(self, parts: Iterable[np.ndarray], end: int, length: int) -> Iterator[np.ndarray]:
+        start = np.array(self._start if length > len(self._start) + 1 else [], dtype=np.int32)
+        room, rest = length - len(start), start[:0]
 
         def row(ids: np.ndarray) -> np.ndarray:
             ids = np.concatenate([start, ids])
-            ids[0] = ~ids[0]  # Nothing comes before it to predict it from.
+            given = max(1, len(start))  # Nothing comes before the first token to predict it from.
+            ids[:given] = ~ids[:given]
             return ids
 
-        for index, piece in enumerate(pieces):
-            marked = unmark(self._defuse(piece), [])
-            if marked.breaks:
-                self._notify(
-                    "Some text spells a special token, and is trained as plain text. To train on "
-                    "chats, give them as messages and not rendered."
-                )
-            ids, _ = self._tokenize(marked.text, marked.breaks, continues=index > 0)
+        for ids in parts:
             rest = np.concatenate([rest, ids])
             while len(rest) > room:
                 yield row(rest[:room])
@@ -113,7 +158,7 @@ class Encoder:
             if room + len(start) > 2:
                 yield row(rest[:-1])
             rest = rest[-1:]
-        yield row(np.append(rest, np.int32(self._tokenizer.eos_token_id)))
+        yield row(np.append(rest, np.int32(end)))
 
     def _tokenize(
         self, text: str, breaks: list[int], *, continues: bool = False
@@ -140,6 +185,12 @@ class Encoder:
             verbose=False,
         )
 
+    def _find_start(self) -> list[int]:
+        """Return all the tokens that the tokenizer puts before a text."""
+        whole, bare = self._tokenizer("a")["input_ids"], self._encode("a")["input_ids"]
+        places = (at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
+        return list(whole[: next(places, 0)])
+
     def _find_anchor(self) -> tuple[str, int]:
         """Return text, and its token count, after which the tokenizer adds no space of its own."""
         head = self._encode("a")["input_ids"]
@@ -149,6 +200,10 @@ class Encoder:
             if self._tokenizer.decode(head + tail).strip() == "ab":
                 return anchor, skip
         return "", 0
+
+
+def _without(text: str, end: str) -> str:
+    return text.rstrip().removesuffix(end) if text.rstrip().endswith(end) else text
 
 
 def _joins(marked: Marked, offsets: np.ndarray, place: int) -> bool:

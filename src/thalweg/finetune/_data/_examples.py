@@ -1,6 +1,8 @@
 """Reading the examples out of a set of files."""
 
+import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,8 +10,11 @@ from typing import Any
 
 from thalweg._io import NoHeaderError, Record, Source, in_pieces, kind_of, read_records
 from thalweg.errors import InputError
-from thalweg.finetune._data._layouts import KNOWN, Columns, Layout
-from thalweg.finetune._data._messages import BadRowError, Conversation, SkipRowError, to_example
+from thalweg.finetune._data._conversations import Conversation, to_conversation, to_text
+from thalweg.finetune._data._files import split_of
+from thalweg.finetune._data._layouts import KNOWN, Columns, Layout, safety_columns
+from thalweg.finetune._data._marks import BadRowError, SkipRowError
+from thalweg.finetune._data._messages import as_flag
 from thalweg.finetune._data._preferences import Preference, to_preference
 from thalweg.finetune._notices import Notices, Tally
 from thalweg.preference._census import Census
@@ -24,11 +29,11 @@ class UnknownLayoutError(InputError):
 
 @dataclass(frozen=True)
 class Example:
-    """A conversation, a pair of them, or a document in pieces, and where it was found."""
+    """A conversation, a pair of them, a text or a file in pieces, and where it was found."""
 
     source: Source
     line: int
-    content: Conversation | Preference | Iterator[str]
+    content: Conversation | Preference | str | Iterator[str]
 
 
 class Examples:
@@ -40,13 +45,14 @@ class Examples:
         self._columns, self._notify = columns, notify
         self.skipped, self.census = Tally(), Census()
         self._layouts: list[tuple[Source, Layout]] = []
+        self._pairs_of: dict[str, Counter[str]] = {}
         unknown: list[UnknownLayoutError] = []
         for path in files:
             source = Source(path, encoding, notify)
             try:
                 self._layouts.append((source, self._detect(source)))
             except UnknownLayoutError as error:
-                if path.name.lower().startswith("train"):
+                if split_of(Path(path.name)) == "train":
                     raise
                 unknown.append(error)
         if unknown and all(kind_of(source.path) == "text" for source, _ in self._layouts):
@@ -54,6 +60,7 @@ class Examples:
         for problem in unknown:
             notify(f"Left out {str(problem).removesuffix(KNOWN).strip()}")
         self.format = self._one_format()
+        self.flagged = self._all_flagged()
 
     def _one_format(self) -> str:
         if any(layout.format != "text" for _, layout in self._layouts):
@@ -67,6 +74,16 @@ class Examples:
             raise InputError(f"{found}. Train on one kind at a time.")
         return "chat" if "chat" in formats else next(iter(formats))
 
+    def _all_flagged(self) -> bool:
+        """Return whether the pairs have safety flags, which all of the files or none must have."""
+        kinds = {layout.flagged: source.path for source, layout in self._layouts}
+        if len(kinds) > 1:
+            raise InputError(
+                f"{kinds[True]} has safety flags and {kinds[False]} has none. Add them, or pass "
+                "--plain-dpo to use none."
+            )
+        return True in kinds
+
     def _records(self, source: Source) -> Iterator[Record]:
         return read_records(source, lambda names: bool(self._columns.layouts(names)))
 
@@ -76,15 +93,14 @@ class Examples:
         wanted = " and ".join(map(repr, self._columns.named))
         lacks = f"no column {wanted} to train on" if wanted else "unknown layout"
         try:
-            sample = [
-                (r.line, list(r.fields)) for r in itertools.islice(self._records(source), _SAMPLE)
-            ]
+            records = itertools.islice(self._records(source), _SAMPLE)
+            sample = [(r.line, list(r.fields), r.fields.get("label")) for r in records]
         except NoHeaderError as error:
             cause = f"{lacks}; the first row is {error.first_row!r}. {KNOWN}"
             raise UnknownLayoutError(source.error(1, cause)) from error
         if not sample:
             raise UnknownLayoutError(source.error(None, "has no rows, so nothing to train on."))
-        names = dict.fromkeys(name for _, keys in sample for name in keys)
+        names = dict.fromkeys(name for _, keys, _ in sample for name in keys)
         layouts, line = self._columns.layouts(names), sample[0][0]
         if not layouts:
             cause = f"{lacks}; the columns are {', '.join(list(names)[:20]) or 'none'}. {KNOWN}"
@@ -95,7 +111,24 @@ class Examples:
             raise source.error(line, cause)
         if layouts[0].format == "preference":
             _check_preference(source, line, layouts[0], names)
-        return layouts[0]
+        classes = any(as_flag(label) is None for _, _, label in sample if label not in (None, ""))
+        return dataclasses.replace(
+            layouts[0],
+            named=bool(self._columns.named),
+            cells=kind_of(source.path) == "table",
+            ignored=("label",) if classes else (),
+        )
+
+    def uncount(self, file: str) -> None:
+        """Take the pairs of a file that is left out after all from the counts."""
+        for kind, count in self._pairs_of.get(file, {}).items():
+            self.census.counts[kind] -= count
+
+    @property
+    def pair_counts(self) -> dict[str, int]:
+        """How many pairs there are of each kind, or only how many, if they have no flags."""
+        counts = self.census.counts
+        return dict(counts) if self.flagged else {"kept": sum(counts.values())}
 
     def __iter__(self) -> Iterator[Example]:
         for source, layout in self._layouts:
@@ -109,6 +142,7 @@ class Examples:
     def _rows(self, source: Source, layout: Layout) -> Iterator[Example]:
         used = {*layout.columns, *layout.optional}
         unused: set[str] = set()
+        before = Counter(self.census.counts)
         for line, fields in self._records(source):
             if len(unused) < 20:
                 unused.update(fields.keys() - used)
@@ -122,6 +156,7 @@ class Examples:
             else:
                 if content is not None:
                     yield Example(source, line, content)
+        self._pairs_of[str(source.path)] = Counter(self.census.counts) - before
         if unused:
             listed = ", ".join([*layout.columns[:-2], " and ".join(layout.columns[-2:])])
             self._notify(
@@ -131,11 +166,15 @@ class Examples:
 
     def _content(
         self, fields: dict[str, Any], layout: Layout
-    ) -> Conversation | Preference | Iterator[str] | None:
-        if layout.format == "preference":
-            return to_preference(fields, layout, self.census)
-        content = to_example(fields, layout)
-        return in_pieces(content) if isinstance(content, str) else content
+    ) -> Conversation | Preference | str | None:
+        if layout.format != "preference":
+            return (to_text if layout.format == "text" else to_conversation)(fields, layout)
+        if not (layout.flagged or self._columns.plain_dpo) and (late := safety_columns(fields)):
+            raise BadRowError(
+                f"has {late[0]}, which the first rows lack. Give every pair its safety flags, or "
+                "pass --plain-dpo to use none."
+            )
+        return to_preference(fields, layout, self.census)
 
     def _refuse_other_layout(self, source: Source, record: Record, layout: Layout) -> None:
         if any(name in record.fields for name in layout.columns):
@@ -154,5 +193,9 @@ def _check_preference(source: Source, line: int, layout: Layout, names: Collecti
             "To learn the preferences with no regard to safety, pass --plain-dpo; or for the "
             f"answers of one column alone, --completion-column {layout.columns[1]}."
         )
-        lacks = f"is preference data without {' and '.join(missing)}."
-        raise source.error(line, f"{lacks} {advice}" if "safe" in lacks else lacks)
+        lacks = f"is preference data without {' and '.join(missing)}"
+        if "safe" not in lacks:
+            raise source.error(line, f"{lacks}.")
+        unread = [name for name in safety_columns(names) if name not in layout.columns]
+        but = f", but with {', '.join(unread)}, which is not understood" if unread else ""
+        raise source.error(line, f"{lacks}{but}. {advice}")

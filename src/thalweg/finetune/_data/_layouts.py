@@ -1,5 +1,6 @@
 """Telling from a file's column names what its rows are."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -13,8 +14,12 @@ _PAIRS = [
     ("question", "answer"),
     ("input", "output"),
     ("prompt", "response"),
+    ("query", "response"),
 ]
-_ASKS = ("prompt", "question", "instruction", "input")
+_ASKS = ("prompt", "question", "instruction", "input", "query", "conversations", "messages")
+# These say whether an answer is good, in data for KTO.
+LABELS = ("label", "kto_tag")
+_SAFETY = re.compile("safe|harm|toxic")
 KNOWN = (
     "Use the columns messages, conversations, prompt and completion, question and answer, input "
     "and output, instruction and output or response, chosen and rejected, or text; or name yours "
@@ -24,18 +29,40 @@ KNOWN = (
 
 @dataclass(frozen=True)
 class Layout:
-    """A format, and its columns: the text or the chat; or the prompt, the answers and any flags."""
+    """A format, and its columns: the text or the chat; or the prompt, the answers and any flags.
+
+    Attributes:
+        named: Whether the user chose the columns.
+        cells: Whether the file is a table, where every value is a string.
+        ignored: Optional columns that this file uses for something else.
+    """
 
     format: str
     columns: tuple[str, ...]
+    named: bool = False
+    cells: bool = False
+    ignored: tuple[str, ...] = ()
 
     @property
     def optional(self) -> tuple[str, ...]:
         """The columns that are read if a row has them."""
-        extra = {"text": (), "chat": ("system", "tools")}.get(self.format, ("system",))
-        if self.columns[0] == "instruction":
-            extra += ("input", "context")
-        return tuple(name for name in extra if name not in self.columns)
+        if self.format == "text":
+            return ()
+        extra = ["system", "system_prompt", "tools", "functions"]
+        if self.format != "chat":
+            extra += [
+                "history",
+                "context",
+                *(["input"] if self.columns[0] == "instruction" else []),
+            ]
+        if self.format != "preference":
+            extra += LABELS
+        return tuple(name for name in extra if name not in self.columns + self.ignored)
+
+    @property
+    def flagged(self) -> bool:
+        """Whether these are pairs with a safety flag for each answer."""
+        return self.format == "preference" and len(self.columns) > 4
 
 
 @dataclass(frozen=True)
@@ -62,17 +89,29 @@ class Columns:
         # Alpaca's input belongs to its instruction, and is no prompt of its own.
         extras = {name for layout in paired for name in layout.optional}
         paired = [layout for layout in paired if layout.columns[0] not in extras]
+        paired = [layout for layout in paired if layout.columns[0] != "query"] or paired
         answers = layout_of(names)
         if not self.completion and all(name in names for name in answers[:2]):
             asks = prompt or next((name for name in _ASKS if name in names), "prompt")
-            flags = answers[4:] if self.plain_dpo else answers[2:]
+            plain = self.plain_dpo or not safety_columns(names)
+            flags = answers[4:] if plain else answers[2:]
             known = not prompt or prompt in names
-            return [Layout("preference", (asks, *answers[:2], *flags))] * known
+            return [Layout("preference", (asks, *answers[:2], *flags))] if known else []
+        if self.completion and not prompt and not paired and completion in names:
+            # The prompt is a chat, or else each completion is a whole one.
+            asks = next((name for name in _ASKS if name in names and name != completion), "prompt")
+            whole = asks in names or completion in ("chosen", "rejected")
+            return [Layout("prompt-completion", (asks, completion))] if whole else []
         if self.named:
             return paired
         # Published sets often carry a rendering beside the source; the richer form wins.
         chat = _present([Layout("chat", ("messages",)), Layout("chat", ("conversations",))], names)
         return chat[:1] or paired or _present([Layout("text", ("text",))], names)
+
+
+def safety_columns(names: Collection[str]) -> list[str]:
+    """Return the columns that look as if they say whether an answer is safe."""
+    return [name for name in names if _SAFETY.search(name)]
 
 
 def _present(layouts: list[Layout], names: Collection[str]) -> list[Layout]:

@@ -1,26 +1,18 @@
 """One record of preference data as two conversations, the safe one first."""
 
+import dataclasses
 import itertools
 import operator
 from dataclasses import dataclass
 from typing import Any
 
 from thalweg.errors import InputError
-from thalweg.finetune._data._layouts import Layout
-from thalweg.finetune._data._messages import (
-    BadRowError,
-    Conversation,
-    SkipRowError,
-    is_chat,
-    to_example,
-)
+from thalweg.finetune._data._conversations import Conversation, to_conversation
+from thalweg.finetune._data._layouts import LABELS, Layout
+from thalweg.finetune._data._marks import BadRowError, SkipRowError
+from thalweg.finetune._data._messages import as_flag
 from thalweg.preference._census import Census, digest
 from thalweg.preference._pairs import NAMED, NUMBERED, Judged, judge
-
-_SPELLINGS = {
-    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
-    **dict.fromkeys(("false", "no", "0", "0.0"), False),
-}
 
 
 @dataclass(frozen=True)
@@ -38,14 +30,17 @@ def to_preference(fields: dict[str, Any], layout: Layout, census: Census) -> Pre
     asks, *columns = layout.columns
     numbered = columns[0] == NUMBERED[0]
     names = NUMBERED if numbered else NAMED
-    # Without flags in the layout, as under --plain-dpo, every answer counts as safe.
+    # Without flags in the layout, no pair is swapped, dropped or given a margin.
     row = dict.fromkeys(names[2:4], True) | {name: fields.get(name) for name in columns[:2]}
     row |= {name: _as_bit(fields.get(name)) for name in columns[2:]}
     try:
         judged = judge(row)
     except InputError as error:
         raise BadRowError(str(error)) from None
-    first, second = _conversations(fields, asks, judged.answers)
+    one = dataclasses.replace(
+        layout, format="prompt-completion", columns=(asks, "chosen"), ignored=LABELS
+    )
+    first, second = (to_conversation(fields | {"chosen": said}, one) for said in judged.answers)
     shared = sum(itertools.takewhile(bool, map(operator.eq, first.messages, second.messages)))
     prompt = first.messages[:shared]
     if not prompt:
@@ -61,32 +56,12 @@ def to_preference(fields: dict[str, Any], layout: Layout, census: Census) -> Pre
 
 
 def _as_bit(value: Any) -> Any:
-    return _SPELLINGS.get(value.strip().casefold(), value) if isinstance(value, str) else value
-
-
-def _conversations(fields: dict[str, Any], asks: str, answers: Any) -> list[Conversation]:
-    if any(answer is None for answer in answers):
-        raise SkipRowError("missing answer")
-    prompt = fields.get(asks)
-    # Published sets often repeat the prompt at the start of both chats.
-    whole = all(_begins_with(answer, prompt) for answer in answers)
-    layout = Layout("chat", ("chosen",)) if whole else Layout("prompt-completion", (asks, "chosen"))
-    return [to_example(fields | {"chosen": one}, layout) for one in answers]  # type: ignore[misc]
-
-
-def _begins_with(answer: Any, prompt: Any) -> bool:
-    if not is_chat(answer):
-        return False
-    if is_chat(prompt):
-        return answer[: len(prompt)] == prompt
-    roles = (str(message.get("role")).casefold() for message in answer if isinstance(message, dict))
-    return prompt is None or next(roles) != "assistant"
+    return value if (flag := as_flag(value)) is None else flag
 
 
 def _from(conversation: Conversation, start: int) -> Conversation:
     """Train only the assistant's turns from message ``start`` on."""
-    places = [at for at, said in enumerate(conversation.messages) if said["role"] == "assistant"]
-    trained = [was and at >= start for at, was in zip(places, conversation.trained, strict=True)]
+    trained = [wanted and at >= start for at, wanted in enumerate(conversation.trained)]
     if not any(trained):
         raise SkipRowError("missing answer")
-    return Conversation(conversation.messages, trained, conversation.tools)
+    return dataclasses.replace(conversation, trained=trained)

@@ -12,6 +12,7 @@ from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._encoder import token_ids
 from thalweg.finetune._data._examples import Examples
+from thalweg.finetune._data._files import some_of
 from thalweg.finetune._data._layouts import Columns
 from thalweg.finetune._data._pairs import PAIR, PAIRS, Pairs
 from thalweg.finetune._data._split import default_count, hold_out
@@ -48,29 +49,30 @@ def prepare(
     named = (settings.prompt_column, settings.completion_column, settings.text_column)
     columns = Columns(*named, plain_dpo=settings.plain_dpo)
     sets = [Examples(paths, columns, settings.encoding, notify) for paths in files if paths]
-    _check_kinds(sets, settings)
+    _check_kinds(sets, settings, notify)
     text_length = settings.max_length or min(_TEXT_LENGTH, limit or _TEXT_LENGTH)
     job = Tokenising(info, text_length, settings.max_length or limit, notify)
     parts = job.run(sets, folder)
     names = (settings.data or "--demo", settings.eval_data or "")
     _refuse_empty(parts[0], sets[0], names[0])
 
-    max_length = settings.max_length or text_length
-    if settings.max_length is None and sets[0].format != "text":
-        lengths = np.concatenate([side.index["length"] for side in sides(parts[0])])
-        enough = int(np.quantile(lengths, 0.99, method="higher"))
-        max_length = min(enough, limit or enough)
+    # By default a row is cut only where the model itself ends.
+    lengths = [int(side.index["length"].max(initial=0)) for part in parts for side in sides(part)]
+    longest = max(*lengths, text_length if sets[0].format == "text" else 2)
+    max_length = settings.max_length or min(longest, limit or longest)
+    bound = f"--max-length {max_length}" if settings.max_length else f"the model's {limit} tokens"
     cuts = [Tally() for _ in sets]
     for number, examples in enumerate(sets):
         for sentence in examples.census.concerns():
             notify(f"{names[number]}: {sentence}")
-        parts[number] = _cut(parts[number], max_length, job.names, examples.skipped, cuts[number])
+        rows = _without_copied_files(parts[number], job.names, examples, notify)
+        parts[number] = _cut(rows, (max_length, bound), job.names, examples.skipped, cuts[number])
         _refuse_empty(parts[number], examples, names[number])
         examples.skipped.report(notify, "Skipped")
         cuts[number].report(notify, "Cut")
 
     usable = parts[0]
-    train, held_out = _split(parts, settings.eval_rows, notify)
+    train, held_out = _split(parts, settings.eval_rows, sets[0].format == "text", notify)
     count = min(_EXAMPLES // len(sides(usable)), len(usable))
     shown = [side[number] for number in range(count) for side in sides(usable)]
     summary = {
@@ -87,7 +89,7 @@ def prepare(
         "examples": [_show(row, info.tokenizer) for row in shown],
     }
     if isinstance(usable, Pairs):
-        summary["pairs"] = sets[0].census.counts
+        summary["pairs"] = sets[0].pair_counts
     return Prepared(train, held_out, summary)
 
 
@@ -123,18 +125,42 @@ def load_prepared(folder: Path, summary: dict[str, Any]) -> Prepared:
     return Prepared(whole.take(slice(count)), whole.take(slice(count, None)), summary)
 
 
-def _check_kinds(sets: list[Examples], settings: FinetuneConfig) -> None:
+def _check_kinds(sets: list[Examples], settings: FinetuneConfig, notify: Notices) -> None:
     paired = [examples.format == "preference" for examples in sets]
     if len(set(paired)) > 1:
         raise InputError("DATA and --eval-data must both be preference data, or neither.")
     if not paired[0] and (given := settings.preference_flags()):
         raise InputError(f"{given[0]} is for preference data, and DATA is {sets[0].format}.")
+    if paired[0] and not sets[0].flagged and not settings.plain_dpo:
+        if "--margin" in settings.preference_flags():
+            raise InputError("--margin is for unsafe answers, and DATA has no safety flags.")
+        notify("The pairs have no safety flags, so they are trained with plain DPO.")
+
+
+def _without_copied_files(
+    rows: Rows | Pairs, names: list[str], examples: Examples, notify: Notices
+) -> Rows | Pairs:
+    """Leave out each file whose rows are all in larger or earlier files, as an export's are."""
+    files = rows.index["file"]
+    sizes = np.bincount(files)
+    if np.count_nonzero(sizes) < 2:
+        return rows
+    order = np.argsort(-sizes[files], kind="stable")
+    firsts = order[np.unique(rows.index["content"][order], return_index=True)[1]]
+    copies = np.setdiff1d(files, files[firsts])
+    for number in copies:
+        examples.uncount(names[number])
+    if len(copies):
+        listed = some_of([names[number] for number in copies])
+        notify(f"Left out {listed}: other files have all of the same rows.")
+    return rows.take(~np.isin(files, copies))
 
 
 def _cut(
-    rows: Rows | Pairs, max_length: int, names: list[str], skipped: Tally, cut: Tally
+    rows: Rows | Pairs, limit: tuple[int, str], names: list[str], skipped: Tally, cut: Tally
 ) -> Rows | Pairs:
-    """Shorten the rows that are too long, and drop those that then have nothing to train."""
+    """Shorten the rows to a limit, given with its name; drop those left with nothing to train."""
+    max_length, bound = limit
     parts, keep = sides(rows), np.ones(len(rows), dtype=bool)
     odd = [(side.index["length"] > max_length) | (side.index["trained"] == 0) for side in parts]
     for number in np.flatnonzero(np.any(odd, axis=0)):
@@ -148,9 +174,9 @@ def _cut(
         if not all(left):
             reason = "prompt longer than --max-length" if all(had) else "nothing to train"
         elif len(parts) > 1 and np.array_equal(parts[0][number], parts[1][number]):
-            reason = f"the answers are equal within --max-length {max_length}"
+            reason = f"the answers are equal within {bound}"
         elif left != had:
-            cut.add(f"longer than --max-length {max_length}, so without an end token", *place)
+            cut.add(f"longer than {bound}, so without an end token", *place)
         if reason:
             skipped.add(reason, *place)
             keep[number] = False
@@ -168,7 +194,7 @@ def _refuse_empty(rows: Rows | Pairs, examples: Examples, name: str) -> None:
 
 
 def _split(
-    parts: list[Rows | Pairs], eval_rows: int | None, notify: Notices
+    parts: list[Rows | Pairs], eval_rows: int | None, text: bool, notify: Notices
 ) -> tuple[Rows | Pairs, Rows | Pairs]:
     usable = parts[0]
     if eval_rows == 0:
@@ -178,14 +204,19 @@ def _split(
         held_out = parts[1].take(np.sort(chosen))
         if shared := np.isin(held_out.index["content"], usable.index["content"]).sum():
             notify(f"{shared} rows of --eval-data are also trained on, which flatters its loss.")
+        asked = np.isin(held_out.index["document"], usable.index["document"]).sum() - shared
+        if asked > 0 and not text:
+            notify(f"{asked} rows of --eval-data have a prompt that is also trained on.")
         return usable, held_out
-    held, scored = hold_out(usable.index, eval_rows or default_count(len(usable)))
+    held, scored = hold_out(usable.index, eval_rows or default_count(len(usable)), divisible=text)
     if not len(scored):
         notify("There are too few different rows to hold any out, so no held-out loss is known.")
-    elif held.sum() > 2 * len(scored):
+    elif (
+        not text and np.isin(usable.index["document"][held], usable.index["document"][~held]).any()
+    ):
         notify(
-            f"The smallest document is held out whole: {held.sum():,} of {len(held):,} rows. "
-            "To train on it too, pass --eval-data FILE or --eval-rows 0."
+            "The data has too few different prompts to hold one out, so the held-out rows are "
+            "other answers to prompts that are trained on."
         )
     return usable.take(~held), usable.take(scored)
 

@@ -19,7 +19,7 @@ ROW = np.dtype(
         ("trained", "<i4"),
         ("end", "<i4"),  # of the last trained token
         ("content", "<u8"),  # a hash of the row
-        ("document", "<u8"),  # a hash of all the rows that its document was split into
+        ("document", "<u8"),  # a hash of its whole document, or of its chat's prompt
         ("file", "<i4"),
         ("line", "<i8"),
     ]
@@ -41,8 +41,8 @@ class RowWriter:
         self._written = 0
         self.rows = 0
 
-    def add(self, rows: Iterator[np.ndarray], file: int, line: int) -> int:
-        """Write one document's rows, and return the largest token id in them."""
+    def add(self, rows: Iterator[np.ndarray], file: int, line: int, prompt: int | None) -> int:
+        """Write the rows of one document or chat, and return the largest token id in them."""
         entries, whole, largest = [], hashlib.blake2b(digest_size=8), 0
         for row in rows:
             content = row.astype(TOKEN).tobytes()
@@ -52,7 +52,7 @@ class RowWriter:
             entries.append((self._written, *measure(row), digest))
             self._written += len(row)
             largest = max(largest, int(token_ids(row).max()))
-        document = int.from_bytes(whole.digest(), "little")
+        document = int.from_bytes(whole.digest(), "little") if prompt is None else prompt
         self._index.writelines(_PACKED.pack(*entry, document, file, line) for entry in entries)
         self.rows += len(entries)
         return largest

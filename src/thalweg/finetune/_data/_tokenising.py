@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from thalweg._io import storage_errors
+from thalweg.finetune._data._conversations import Conversation
 from thalweg.finetune._data._encoder import Encoder
 from thalweg.finetune._data._examples import Example, Examples
-from thalweg.finetune._data._messages import BadRowError, Conversation, SkipRowError
+from thalweg.finetune._data._marks import BadRowError, SkipRowError
 from thalweg.finetune._data._pairs import Pairs
 from thalweg.finetune._data._preferences import Preference
 from thalweg.finetune._data._store import INDEX, ROW, TOKENS, Rows, RowWriter
@@ -27,7 +28,7 @@ class Tokenising:
         self.encoder = Encoder(info.tokenizer, info.stop_ids, notify)
         self.names: list[str] = []
         self._info, self._text_length, self._notify = info, text_length, notify
-        self._longest, self._dropped = longest, Tally()
+        self._longest, self._remarks = longest, Tally()
         self._facts: list[tuple[bool, int]] = []
 
     def run(self, sets: list[Examples], folder: Path) -> list[Rows | Pairs]:
@@ -45,7 +46,7 @@ class Tokenising:
                 bounds.append(writer.rows)
             tokens.flush()
             os.fsync(tokens.fileno())
-        self._dropped.report(self._notify, "The chat template does not show all of")
+        self._remarks.report(self._notify, "Note on")
         entries = np.fromfile(folder / INDEX, dtype=ROW)
         (folder / INDEX).unlink()
         spans = list(itertools.pairwise(bounds))
@@ -56,22 +57,26 @@ class Tokenising:
 
     def _rows(self, example: Example) -> Iterator[np.ndarray]:
         content = example.content
+        if isinstance(content, str):
+            return self.encoder.text(content, self._text_length)
         if not isinstance(content, Conversation | Preference):
             return self.encoder.document(content, self._text_length)
+        alone = isinstance(content, Conversation)
         chats = [content] if isinstance(content, Conversation) else [content.winner, content.loser]
-        encoded = [self.encoder.conversation(chat, self._longest) for chat in chats]
-        for part in dict.fromkeys(part for _, dropped in encoded for part in dropped):
-            self._dropped.add(f"it leaves out {part}", self.names[-1], example.line)
+        encoded = [self.encoder.conversation(chat, self._longest, split=alone) for chat in chats]
+        for remark in dict.fromkeys(remark for _, remarks in encoded for remark in remarks):
+            self._remarks.add(remark, self.names[-1], example.line)
         if isinstance(content, Preference):
             self._facts.append((content.loser_safe, content.prompt))
-        return (row for row, _ in encoded)
+        return (row for rows, _ in encoded for row in rows)
 
     def _add(self, writer: RowWriter, example: Example, skipped: Tally) -> None:
         name = str(example.source.path)
         if self.names[-1:] != [name]:
             self.names.append(name)
         try:
-            largest = writer.add(self._rows(example), len(self.names) - 1, example.line)
+            prompt = example.content.prompt if isinstance(example.content, Conversation) else None
+            largest = writer.add(self._rows(example), len(self.names) - 1, example.line, prompt)
         except SkipRowError as reason:
             skipped.add(str(reason), name, example.line)
         except BadRowError as error:

@@ -50,7 +50,9 @@ class Inputs:
         data = write_demo(scratch) if settings.data is None else Path(settings.data)
         train = find_files(data, notify, out=out)
         held_out = (
-            find_files(Path(settings.eval_data), notify, out=out) if settings.eval_data else []
+            find_files(Path(settings.eval_data), notify, out=out, held_out=True)
+            if settings.eval_data
+            else []
         )
         # A file given as held-out data is not trained on, even if it lies in DATA's folder.
         apart = {path.resolve() for path in held_out}
