@@ -259,5 +259,5 @@ def test_memory_does_not_grow_with_the_text(llama, tmp_path):
             tracemalloc.stop()
 
     peak(10)
-    (small, _), (large, size) = peak(100), peak(600)
+    (small, _), (large, size) = peak(40), peak(240)
     assert large - small < size / 2

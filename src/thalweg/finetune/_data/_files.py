@@ -77,7 +77,7 @@ def split_of(path: Path, *, alone: bool = False) -> str | None:
 
     A name that is nothing but a split's counts for most, and with ``alone`` no other counts.
     """
-    named, mentioned = [], []
+    named, mentioned = list[str](), list[str]()
     for name in (*path.parts[:-1], _stem(path)):
         words = [word.lower() for word in _WORD.findall(name) if word != "of"]
         if splits := [_SPLITS[word] for word in words if word in _SPLITS]:

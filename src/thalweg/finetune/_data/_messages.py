@@ -128,7 +128,7 @@ def _turns(raw: dict[str, Any]) -> list[Turn]:
         given = show(raw.get("role", raw.get("from")))
         raise BadRowError(f"unknown role {given}. Use system, user, assistant or tool.")
     refuse_media(raw)
-    names = {key: spelling(raw[key]) for key in ("name", "tool_call_id") if key in raw}
+    names: Message = {key: spelling(raw[key]) for key in ("name", "tool_call_id") if key in raw}
     value = raw.get("content", raw.get("value"))
     if role == "assistant":
         return [_answer(raw, value, names)]
@@ -150,7 +150,7 @@ def _turns(raw: dict[str, Any]) -> list[Turn]:
     return turns
 
 
-def _answer(raw: dict[str, Any], value: Any, names: dict[str, str]) -> Turn:
+def _answer(raw: dict[str, Any], value: Any, names: Message) -> Turn:
     calls = as_list(raw.get("tool_calls") or raw.get("function_call") or [], "tool_calls")
     if _speaker(raw) in _CALLERS and value:
         calls, value = as_list(value, "a call"), None
@@ -240,7 +240,7 @@ def read_call(call: Any) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRowError(f"a tool call needs a name, got {show(call)}.")
     given = (function.get(key) for key in ("arguments", "parameters", "args", "input"))
-    arguments = next(filter(None, given), {})
+    arguments: Any = next(filter(None, given), {})
     if isinstance(arguments, str):
         arguments = _parsed(arguments, "a tool call's arguments")
     if not isinstance(arguments, dict):
