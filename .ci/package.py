@@ -21,7 +21,6 @@ USES = {
         "from thalweg.finetune import finetune;"
         "finetune('tuned', 'rows.jsonl', out='lora', optimizer='lora', max_steps=1, samples=0)"
     ),
-    "parquet": "from thalweg.finetune import preview; preview('tuned', 'rows.parquet')",
     "trl": "import thalweg.integrations.trl",
     "lightning": "import thalweg.integrations.lightning",
     "deepxde": "import thalweg.integrations.deepxde",
@@ -34,10 +33,6 @@ USES = {
 }
 # thalweg takes these libraries' objects and never imports them, so no error names the extra.
 HOSTS = {"graph": "networkx", "diffusion": "diffusers"}
-TO_PARQUET = (
-    "from pyarrow import json, parquet;"
-    "parquet.write_table(json.read_json('rows.jsonl'), 'rows.parquet')"
-)
 
 
 class Environment:
@@ -86,15 +81,12 @@ def use(environment: Environment) -> None:
 
 def add_extras(environment: Environment) -> None:
     """See each use fail with an install command, run that command, and see the use work."""
-    (environment.folder / "rows.parquet").write_bytes(b"PAR1")
     for extra, code in USES.items():
         refusal = environment.attempt("python", "-c", code).stderr
         advice = re.search(rf'pip install "(thalweg\[{extra}\])"', refusal)
         if advice is None:
             sys.exit(f"Without the extra {extra}, no install command was given:\n{refusal}")
         environment.install(advice[1])
-        if extra == "parquet":
-            environment.run("python", "-c", TO_PARQUET)
         environment.run("python", "-c", code)
         print(f"{extra}: refused without, and works with", flush=True)
     for extra, host in HOSTS.items():

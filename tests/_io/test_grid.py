@@ -90,6 +90,9 @@ def test_the_name_of_the_copy_decides_its_compression(tmp_path):
     source, grid = read(tmp_path, gzip.compress(b"1,\n3,4\n"))
     assert filled(source, grid, tmp_path / "out.csv") == b"1,9\n3,4\n"
     assert gzip.decompress(filled(source, grid, tmp_path / "out.csv.gz")) == b"1,9\n3,4\n"
+    filled(source, grid, tmp_path / "out.csv.zst")
+    assert (tmp_path / "out.csv.zst").read_bytes().startswith(b"\x28\xb5\x2f\xfd")
+    assert list(Source(tmp_path / "out.csv.zst").lines()) == ["1,9\n", "3,4\n"]
     assert lzma.decompress(filled(source, grid, tmp_path / "out.csv.xz")) == b"1,9\n3,4\n"
 
 
@@ -130,8 +133,19 @@ BODY = "0.5,0.1,0.7,0.2\n0.9,0.3,0.4,0.1\n0.3,0.8,0.2,0.6\n"
         ("a;b\n1,234;2\n5,678;3\n", {"decimal": ",", "separator": ";"}, "ab", 2, ""),
         ("a,b\n?,2\n3,-999\n1,1\n", {"missing": ("?", "-999")}, "ab", 3, ""),
         ("a,b,c\n1,2,3\n4,5\n6,7,1\n", {}, "abc", 3, "line 3: ends early"),
-        (BODY + "1,1,1,1\n2.7,2.2,2.3,1.9\n", {}, "1234", 4, "line 5: is a row of totals"),
-        ("id,a\n4,1\n9,2\n", {}, ["id", "a"], 2, "pass it as --id-column"),
+        (BODY + "1,1,1,1\n2.7,2.2,2.3,1.9\n", {}, "1234", 5, ""),
+        ("id,a\n4,1\n9,2\n", {}, "a", 2, ""),
+        ("OrderID,lipid,a\n4.0,1,2\n9.0,2,1\n", {}, ["lipid", "a"], 2, ""),
+        ("# a,b\n1,2\n3,1\n", {}, "ab", 2, ""),
+        ("# a b\n1 2\n3 1\n", {"header": True}, "ab", 2, ""),
+        ("# a,b\n1,2\n3,1\n", {"id_column": "1"}, "2", 2, ""),
+        ("y,a\n2001,1\n2002,4\nTotal,5\n", {}, "ya", 2, "line 4: sums up"),
+        ("n,a\nx,1\ny,2\nz,2\nSum,5\nMean:,1.67\nMax,2\n", {}, "a", 3, "line 5 (and 2 more)"),
+        ("n,a\nx,1\ny,2\nA total,3\nz,4\nw,4\nB total,8\nTotal,11\n", {}, "a", 4, "2 more"),
+        ("n,a\nTotal,3\nx,1\ny,2\n", {}, "a", 2, "line 2: sums up"),
+        ("n,a\nAnn,1\nBob,5\nMax,5\n", {}, "a", 3, ""),
+        ("n,a\nx,1\ny,2\nNew York,\n* estimated,\n", {}, "a", 3, "line 5: is taken for a note"),
+        ("a,b\n1,2\n3,1\n", {"missing": ("-99",)}, "ab", 2, "matches --missing '-99'"),
     ],
 )
 def test_headers_and_columns_are_found(tmp_path, text, options, names, rows, notice):
@@ -154,7 +168,10 @@ def test_headers_and_columns_are_found(tmp_path, text, options, names, rows, not
         ("a,b\n1,2\n3,12 kg\n4,5\n", {}, "line 3: '12 kg' in column 'b' .* --text-column"),
         ("a,b\n1,?\n3,?\n4,5\n", {}, r"line 2: '\?' in column 'b' .* --missing"),
         ("a,b\n1,2\n3,1_0\n", {}, "line 3: '1_0'"),
-        ('a,b\n1,"1,234.5"\n3,"2,000.0"\n', {}, "line 2: .* between thousands"),
+        ("a,b\n1,5%\n2,0.07\n", {}, "line 3: column 'b' has both '5%' and '0.07'"),
+        ("a,b\n1,$5\n2,€7\n", {}, "line 3: column 'b' has both"),
+        ("a;b\n1;1,5\n2;2,5\n", {"decimal": "."}, "line 2: '1,5' in column 'b'"),
+        (b"PK\x03\x04\x14\x00\xff", {}, r"is a spreadsheet \(.xlsx"),
         ("a;b\n1,234;2\n5,678;3\n", {}, "--decimal"),
         ("a;b\n1,5;2.5\n", {}, "with a point .* and with a comma"),
         ("a,b\n1,2\n3,1e999\n", {}, "line 3: column 'b' is infinite"),
@@ -166,6 +183,21 @@ def test_headers_and_columns_are_found(tmp_path, text, options, names, rows, not
 def test_what_is_wrong_or_in_doubt_is_refused_with_its_line(tmp_path, text, options, message):
     with pytest.raises(InputError, match=rf"in\.csv.*{message}"):
         read(tmp_path, text, **options)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values", "spelled"),
+    [
+        ("1.050|950|2,5", [1050, 950, 2.5], "-7"),
+        ("1,050|1,234.5|1,23,456", [1050, 1234.5, 123456], "-7"),
+        ("10 %|-2,5 %|0", [10, -2.5, 0], "-7 %"),
+        ("$1,200.50|($3)|-$4|5", [1200.5, -3, -4, 5], "($7)"),
+        ("1.050,00 €|1 200,50 €", [1050, 1200.5], "-7 €"),
+    ],
+)
+def test_numbers_as_a_spreadsheet_shows_them(tmp_path, cells, values, spelled):
+    grid = read(tmp_path, "n;a\n" + "".join(f"x;{cell}\n" for cell in cells.split("|")))[1]
+    assert grid.values[:, 0].tolist() == values and grid.styles[0].spell("-7") == spelled
 
 
 NUMBERS = st.floats(allow_nan=False, allow_infinity=False)

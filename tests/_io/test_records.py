@@ -31,6 +31,7 @@ SAVINGS = {
     "empty rows": lambda text: f"\n{text}\n \n".encode(),
     "gz": lambda text: gzip.compress(text.encode(), mtime=0),
     "xz": lambda text: lzma.compress(text.encode("utf-16")),
+    "zst": lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
     "bz2": lambda text: bz2.compress(text.encode()),
 }
 
@@ -124,6 +125,7 @@ def test_a_damaged_file_is_read_or_refused_by_name(tmp_path, data, name):
         ("a.jsonl", '{"a": "Zażółć małą gęś była"}'.encode("cp1250"), "line 1: .*--encoding"),
         ("a.jsonl", b'{"a": "some words"}\n{"a": 1}\0', "line 2: holds a NUL"),
         ("a.jsonl.gz", gzip.compress(b'{"a": 1}\n' * 99, mtime=0)[:-12], "cut short"),
+        ("a.jsonl.zst", SAVINGS["zst"]('{"a": 1}\n' * 99)[:-4], "cut short"),
         ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f\n', "line 4: has 3 cells"),
         ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: a quoted cell is not closed"),
         ("a.csv", "prompt,completion,Prompt\na,b,c\n", "line 1: two columns"),
@@ -145,6 +147,11 @@ def test_the_size_limit_is_on_a_record_and_not_on_a_one_line_array(tmp_path, mon
         read(tmp_path / "a.json", '{}\n{"a": "' + "x" * 200_000)
     with pytest.raises(ValueError, match=r"line 2: .*64 MiB"):
         read(tmp_path / "a.csv", "prompt,completion\na," + "x" * 2000)
+
+
+@pytest.mark.parametrize("saving", ["zst", "utf-8"])
+def test_the_content_tells_the_compression_and_the_name_the_kind(tmp_path, saving):
+    assert fields(tmp_path / "a.CSV.zst", SAVINGS[saving](FORMS["comma.csv"])) == ROWS
 
 
 def test_a_named_encoding_is_used(tmp_path):

@@ -31,6 +31,17 @@ FILES = {
     "german.txt": (" STEP ;Loss\r\n10;3,5\r\n20;2,25\r\n", {}),
     "long.csv": ("run,step,loss\n007,10,3.5\n7,10,9\n007,20,2.25\n", {"column": "007"}),
     "own.tsv": ("it\tstep\tloss\n10\t99\t3.5\n20\t99\t2.25\n", {"step_column": "It"}),
+    "mlflow.csv": (
+        "key,value,step,timestamp\nloss,3.5,10,17\nlr,0.1,10,17\nloss,2.25,20,18\nlr,0.1,20,18\n",
+        {},
+    ),
+    "runs.csv": (
+        "run_id,key,value,step\na,loss,3.5,10\nb,loss,9,10\na,loss,2.25,20\n",
+        {"column": "a"},
+    ),
+    "closed.csv": ("step,train/loss,train/train_loss\n10,3.5,\n20,2.25,\n20,,3\n", {}),
+    "pasted.csv": ("\nGlobal Step,NLL,Learning Rate\n10,3.5,1\n20,2.25,1\n```\n", {}),
+    "savetxt.txt": ("# step loss\n10 3.5\n20 2.25\n", {}),
     "metrics.jsonl": ("\n".join(map(json.dumps, ROWS)), {}),
     "trainer_state.json": (json.dumps({"log_history": ROWS}, indent=1), {}),
 }
@@ -79,6 +90,7 @@ def test_a_guess_is_warned_of(tmp_path, text, words):
         ("step,loss\n1,two\n", {}, "line 2: in 'loss', 'two'"),
         ("step;loss\n1;2,125\n", {}, "--decimal"),
         ("step,loss\n1,\n", {}, "no finite loss"),
+        ("key,value,step\nlr,0.1,1\n", {}, "no column of losses"),
         ("step,lr\n1,2\n", {}, "no column of losses"),
         ("epoch,loss\n1,2\n", {}, "--step-column"),
     ],

@@ -42,3 +42,27 @@ def test_tight_clusters_far_from_the_centre_do_not_cancel():
     assert (ids == true_ids).all() and squares == pytest.approx(true_squares, rel=1e-12)
     expanded = (points**2).sum(1) - 2 * points[:300] @ points.T
     assert np.mean(expanded.argmin(1) == skip) < 0.1
+
+
+def test_copies_of_a_row_are_thinned_out_and_ties_still_go_by_index(monkeypatch):
+    rng = np.random.default_rng(0)
+    points = np.where(rng.random((1500, 1)) < 0.9, 1, rng.integers(-3, 4, (1500, 4))).astype("f4")
+    queries, skip, scanned, scan = (
+        points + (np.arange(1500) % 2)[:, None].astype("f4"),
+        np.arange(1500),
+        [],
+        _search.scan,
+    )
+    monkeypatch.setattr(
+        _search, "scan", lambda slab, *rest: (scanned.append(len(slab)), scan(slab, *rest))
+    )
+    found = _search.nearest(points, queries, 3, skip)
+    np.testing.assert_equal(found, expected(points, queries, 3, skip))
+    assert max(scanned) < 200
+
+
+def test_float64_points_keep_digits_that_float32_lacks():
+    rng = np.random.default_rng(0)
+    points = rng.choice([-1e9, 1e9], (300, 1)) + rng.normal(size=(300, 3))
+    found = _search.nearest(points, points, 3, skip := np.arange(300))
+    assert (found[1] == expected(points, points, 3, skip)[1]).all()

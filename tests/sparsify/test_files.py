@@ -4,6 +4,7 @@ import gzip
 import json
 import lzma
 import math
+import re
 from decimal import Context, Decimal
 
 import networkx as nx
@@ -20,7 +21,6 @@ from thalweg._io import Source
 from thalweg.cli._app import app
 from thalweg.sparsify import sparsify, spectral_error
 from thalweg.sparsify._files import _rows
-from thalweg.sparsify._files._numbers import read_weights
 
 WANTED = {("007", "7"): 1.5, ("7", "NA"): 2.25, ("007", "Zoë"): 3.0, ("1e5", "NA"): 0.5}
 CSV = "source,target,weight\n007,7,1.5\n7,NA,2.25\nZoë,007,3\n1e5,NA,0.5\n"
@@ -42,6 +42,8 @@ FORMS = {
     "pandas index": "," + CSV.replace("\n", "\n0,")[:-2],
     "reordered": 'Weight,note,To,From\n1.5,,007,7\n2.25,"a\nb",7,NA\n3,,Zoë,007\n5e-1,,1e5,NA\n',
     "joined": CSV.replace("Zoë", "\ufeffsource,target,weight\nZoë"),
+    "quoted as R does": re.sub(r"(?m)^(.*),(.*),", r'"\1","\2",', CSV),
+    "pasted": f"```csv\n{CSV}```\n",
     "cr": CSV.replace("\n", "\r").rstrip(),
     "crlf with a mark": CSV.replace("\n", "\r\n").encode("utf-8-sig"),
     "utf-16": CSV.encode("utf-16"),
@@ -108,6 +110,14 @@ def test_an_edge_list_reads_alike_however_it_was_saved(form, block, file, monkey
         ("a;b;1,234\n", {"decimal": ","}, {("a", "b"): 1.234}, ""),
         ("from,to,note\na,b,checked\n", {}, {("a", "b"): 1}, "left out 'note'"),
         ("1 2\n1.0 2\n", {}, {("1", "2"): 1, ("1.0", "2"): 1}, "'1' and '1.0' differ"),
+        ("from,to,timestamp\na,b,17\n", {}, {("a", "b"): 1}, "left out 'timestamp'"),
+        ("# src dst time\n1\t2\t17\n", {}, {("1", "2"): 1}, "left out 'time'"),
+        ("1 2 1082040961\n", {}, {("1", "2"): 1}, "Unix times"),
+        ("1 2 1082040961\n", {"columns": "1,2,3"}, {("1", "2"): 1082040961}, ""),
+        ("1 2 1000000000\n", {}, {("1", "2"): 1e9}, ""),
+        ("a;b;1.050\nb;a;2,5\n", {}, {("a", "b"): 1052.5}, "between thousands"),
+        ("#source,target\na,b\n", {}, {("a", "b"): 1}, ""),
+        ("from,to\n#a,b\n# c,d\n", {}, {("#a", "b"): 1}, "left out line 3"),
         ("a:b\n", {"separator": ":"}, {("a", "b"): 1}, ""),
     ],
 )
@@ -138,7 +148,14 @@ def test_guesses_are_told_and_options_settle_them(text, options, wanted, notice,
         ("a.csv", "source,weight\na,1.5\nb,2\n", "line 1: it is not clear which columns"),
         ("a.csv", "a;b;1,234\n", "--decimal"),
         ("a.csv", "a;b;1.5\nb;c;2,5\n", "line 2: has numbers with a point"),
-        ("a.csv", "from,to,timestamp\na,b,1700000000\n", "--columns"),
+        ("a.csv", "from,to,count,score\na,b,1,2\n", "which column holds the weights"),
+        ("a.csv", "id,person,friend\n0,5,6\n1,6,7\n", "which columns hold the edges"),
+        ("a.csv", "from,to,amount\na,b,$5\n", "line 2: the weight '$5' is not a number"),
+        ("a.csv", "a;b;950\nb;c;1.050\n", "line 2: the '.' in 1.050"),
+        ("a.csv", "#ai,anna,5\nanna,bob,1\n", "line 1: may be a comment or an edge"),
+        ("a.csv", 'from,to,w\n"a\nb",c,1\n"c","d",x\n', "line 4: the weight 'x'"),
+        ("a.csv", '"a","b",1\n"c"d,"e",1\n', "line 2: a quoted cell"),
+        ("a.txt", "% c\n4 2\n2 4\n1\n\n1\n", "is a METIS graph"),
         ("a.mtx", MTX + "3 3 2\n2 1 1\n", "line 2: promises 2 entries"),
         ("a.mtx", MTX + "3 3 1\n2 1 1\n3 1 1\n", "line 4: '3 1 1' is beyond"),
         ("a.mtx", MTX + "3 3 1\n0 1 1\n", "line 3: the node '0'"),
@@ -214,21 +231,16 @@ def test_long_decimals_are_rounded_as_python_rounds_them(file):
         tie = (Decimal(x) + Decimal(math.nextafter(x, math.inf))) / 2
         cells.append(f"{Context(prec=17 + i % 3).plus(tie):f}")
     cells += [str(base + i) for base in (2**53, 10**18, 2**63, 2**64) for i in range(-3, 4)]
-    rows = _rows.split(Source(file("")), "\n".join([*cells, ""]).encode(), ",")[0]
-    assert read_weights(rows, rows.first).tolist() == list(map(float, cells))
+    rows = _rows.split(Source(file("")), "\n".join([*cells, ""]), ",")[0]
+    assert rows.weights(rows.first).tolist() == list(map(float, cells))
 
 
-def test_an_endless_line_and_a_changing_file_are_refused(file, monkeypatch):
-    def append(stage, share):
-        if stage == "labels" and share == 1:
-            done.append(share)
-        if len(done) == 2 and stage == "labels":
-            path.unlink()
-            file("a b\nc d\n")
+def test_a_decimal_comma_in_a_late_block_settles_the_early_weights(file, monkeypatch):
+    monkeypatch.setattr(_rows, "_BLOCK", 16)
+    assert read(file("a;b;1.000\n" * 9 + "a;b;0,5\n")) == {("a", "b"): 9000.5}
 
-    done, path = [], file("a b\n")
-    with pytest.raises(ValueError, match="changed"):
-        read(path, on_step=lambda step: append(step["stage"], step["done"]))
+
+def test_an_endless_line_is_refused(file, monkeypatch):
     monkeypatch.setattr(_rows, "RECORD_LIMIT", 50)
     with pytest.raises(ValueError, match="line 2: the line is over the limit"):
         read(file('a b\n"c d\n' + "e f\n" * 20))
@@ -275,12 +287,13 @@ def test_the_command_refuses_bad_options(name, target, flags, message, file, tmp
     assert [path.read_text() for path in tmp_path.iterdir()] == ["1 2\n1 2\n"]
 
 
-@pytest.mark.parametrize("field", ["real", "integer", "pattern"])
+@pytest.mark.parametrize("field", ["real", "integer", "unsigned-integer", "pattern"])
 @pytest.mark.parametrize("symmetry", ["general", "symmetric"])
 def test_matrix_market_goes_to_and_from_scipy(field, symmetry, tmp_path):
     matrix = np.random.default_rng(0).integers(2 if field == "pattern" else 5, size=(9, 9))
     matrix = np.maximum(matrix, matrix.T) if symmetry == "symmetric" else matrix
     matrix[8] = matrix[:, 8] = 0
+    matrix = matrix.astype("u8" if field.startswith("unsigned") else "i8")
     scipy.io.mmwrite(tmp_path / "a.mtx", sparse.coo_array(matrix), field=field, symmetry=symmetry)
     done = sparsify(tmp_path / "a.mtx", budget=99)
     done.save(tmp_path / "b.mtx.gz")

@@ -1,40 +1,52 @@
 """Reading files as people save them, and writing files that are never half there."""
 
 from thalweg._io._atomic import (
-    PACKERS,
     check_target,
     packing,
     publish,
     replacing,
     storage_errors,
+    unpacked_suffix,
     write_json,
 )
-from thalweg._io._cells import decimal_mark, defuse, to_number
+from thalweg._io._cells import (
+    any_number,
+    decimal_mark,
+    defuse,
+    is_identifier,
+    proven_mark,
+    to_number,
+    witnesses,
+)
 from thalweg._io._journal import Journal
 from thalweg._io._json import parse_json, spelling
 from thalweg._io._lock import LOCK, claim_folder
 from thalweg._io._records import Record, in_pieces, kind_of, read_records
-from thalweg._io._table import NoHeaderError, column_name, read_table
-from thalweg._io._text import Source
+from thalweg._io._table import NoHeaderError, column_name, find_table, read_table
+from thalweg._io._text import RECORD_LIMIT, Source
 from thalweg._io._versioned import check_content, read_versioned
 
 __all__ = [
     "LOCK",
-    "PACKERS",
+    "RECORD_LIMIT",
     "Journal",
     "NoHeaderError",
     "Record",
     "Source",
+    "any_number",
     "check_content",
     "check_target",
     "claim_folder",
     "column_name",
     "decimal_mark",
     "defuse",
+    "find_table",
     "in_pieces",
+    "is_identifier",
     "kind_of",
     "packing",
     "parse_json",
+    "proven_mark",
     "publish",
     "read_records",
     "read_table",
@@ -43,5 +55,7 @@ __all__ = [
     "spelling",
     "storage_errors",
     "to_number",
+    "unpacked_suffix",
+    "witnesses",
     "write_json",
 ]

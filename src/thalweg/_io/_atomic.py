@@ -1,28 +1,23 @@
 """Writes that leave either the old file or the new one, whenever the process or the disk fails."""
 
-import bz2
 import contextlib
-import gzip
 import json
-import lzma
 import os
 import secrets
 import shutil
 import stat
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
+
+from xopen import xopen
 
 from thalweg._io._access import create_file
 from thalweg.errors import InputError, StorageError, ThalwegError
 
-PACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    # No name and no time, so that the same content gives the same bytes.
-    ".gz": lambda file: gzip.GzipFile("", "wb", 4, file, mtime=0),
-    ".xz": lambda file: lzma.LZMAFile(file, "wb", preset=1),  # noqa: SIM115 (entered on use)
-    ".bz2": lambda file: bz2.BZ2File(file, "wb"),
-}
+# The levels are quick ones.
+_COMPRESSIONS = {".gz": 4, ".xz": 1, ".bz2": 9, ".zst": 3}
 # The folders that this process has locked.
 CLAIMED: set[Path] = set()
 
@@ -158,9 +153,16 @@ def packing(
     path: Path, *, no_wider_than: Iterable[Path] = (), force: bool = True
 ) -> Iterator[IO[bytes]]:
     """Open a file as :func:`replacing` does, compressed if its name says so."""
-    pack = PACKERS.get(path.suffix.lower(), contextlib.nullcontext)
-    with replacing(path, no_wider_than=no_wider_than, force=force) as file, pack(file) as packed:
-        yield packed
+    suffix: Any = path.suffix.lower()
+    with replacing(path, no_wider_than=no_wider_than, force=force) as file:
+        kind = suffix[1:] if suffix in _COMPRESSIONS else None
+        with xopen(file, "wb", _COMPRESSIONS.get(suffix), threads=0, format=kind) as packed:
+            yield packed
+
+
+def unpacked_suffix(path: Path) -> str:
+    """Return a name's ending in lower case, without that of any compression."""
+    return (Path(path.stem) if path.suffix.lower() in _COMPRESSIONS else path).suffix.lower()
 
 
 def publish(finished: Path, path: Path) -> None:

@@ -1,30 +1,26 @@
 """Reading a table of numbers, in which some columns may be text."""
 
-import contextlib
+import functools
 import itertools
-import math
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from thalweg._io._cells import decimal_mark
+from thalweg._io._cells import (
+    Style,
+    decimal_mark,
+    is_identifier,
+)
+from thalweg._io._column import Column
 from thalweg._io._layout import COMMENT, Reading, find_form
+from thalweg._io._summaries import find_summaries, is_footnote, says_summary
 from thalweg._io._table import Form, body, column_name
 from thalweg._io._text import Source
 from thalweg.errors import InputError
 
 _CHUNK_CELLS, _CHUNK_ROWS, _LISTED = 2**17, 16, 5
-# Text of these characters alone is read by float() exactly as by to_number().
-_PLAIN = re.compile(r"[0-9eE+\-. \n]*")
-_GROUPED = re.compile(r"\s*[-+]?\d{1,3}([,.'\s]\d{3})+([.,]\d+)?\s*")
-_TOTALS = ("total", "totals", "grand total", "sum")
-# One of each kind is all that decimal_mark() needs to see.
-_MARKED = [
-    re.compile(pattern, re.M)
-    for pattern in (r"^.*\..*", r"^.*,.*", r"^(?! *[-+\u2212]?[1-9]\d{0,2},\d{3} *$).*,.*")
-]
+_SENTINELS = (-999, -9999, -99999, -999.9, -999.99, -9999.9)
 
 
 @dataclass(frozen=True)
@@ -39,6 +35,7 @@ class Grid:
         labels: The cells of the column of labels, if there is one.
         text: The names of the other columns that are not numbers.
         decimal: The decimal mark.
+        styles: What stands around each column's numbers.
         form: How the rows are written.
     """
 
@@ -49,55 +46,8 @@ class Grid:
     labels: list[str] | None
     text: list[str]
     decimal: str
+    styles: list[Style]
     form: Form
-
-
-@dataclass
-class _Column:
-    """What a column has held so far."""
-
-    name: str
-    numbers: int = 0
-    words: int = 0
-    fault: tuple[int, str] | None = None
-    zero_led: bool = False
-    digits_only: bool = True
-    marked: dict[int, str] = field(default_factory=dict)
-
-    def read(self, cells: Sequence[str], lines: Sequence[int], reading: Reading) -> np.ndarray:
-        text, values = "\n".join(cells), None
-        if not reading.missing and reading.decimal != "," and _PLAIN.fullmatch(text):
-            with contextlib.suppress(ValueError):
-                values = np.array([float(cell or "nan") for cell in cells])
-        if values is None:
-            read = [reading.number(cell) for cell in cells]
-            texts = [at for at, value in enumerate(read) if value is None]
-            self.words += sum(any(map(str.isalpha, cells[at])) for at in texts)
-            self.fault = self.fault or next(((lines[at], cells[at]) for at in texts), None)
-            values = np.array([math.nan if value is None else value for value in read])
-            text = "\n".join(itertools.compress(cells, ~np.isnan(values)))
-        self.numbers += int((~np.isnan(values)).sum())
-        if self.digits_only:
-            self.digits_only = not re.search(r"[^\d\s]", text)
-            self.zero_led |= bool(re.search(r"^ *0\d", text, re.M))
-        for kind, pattern in enumerate(_MARKED):
-            if kind not in self.marked and ".,,"[kind] in text and (found := pattern.search(text)):
-                self.marked[kind] = found[0]
-        return values
-
-    def is_text(self, source: Source) -> bool:
-        """Whether it is text; refuse a column of numbers that has something else in it."""
-        if self.fault is None:
-            return self.zero_led and self.digits_only
-        line, cell = self.fault
-        if self.words > self.numbers or not (self.numbers or _GROUPED.fullmatch(cell)):
-            return True
-        raise source.error(
-            line,
-            f"{cell[:40]!r} in column {self.name!r} is not a number. Mend it (marks between "
-            "thousands are not read), or pass the column as --text-column. If it marks a gap, "
-            "`thalweg complete` takes it as --missing.",
-        )
 
 
 def read_grid(source: Source, reading: Reading, *, needs_labels: bool = True) -> Grid:
@@ -108,41 +58,125 @@ def read_grid(source: Source, reading: Reading, *, needs_labels: bool = True) ->
     """
     if source.path.exists() and not source.path.is_file():
         raise source.error(None, "is not a regular file. Save the table, and name that file.")
+    source = replace(source, notify=functools.cache(source.notify))
     form, spelled = find_form(source, reading)
-    spelled = spelled or form.names
-    columns = [_Column(name or str(place)) for place, name in enumerate(spelled, 1)]
-    label = _place(source, columns, reading.id_column, needed=needs_labels)
-    kept = {_place(source, columns, name, needed=needs_labels) for name in reading.text_columns}
-    read = [place for place in range(len(columns)) if place != label and place not in kept]
-    blocks, labels, lines = [], list[str](), list[int]()
-    size, rows = max(_CHUNK_ROWS, _CHUNK_CELLS // len(columns)), _data_rows(source, form, reading)
-    while chunk := list(itertools.islice(rows, size)):
-        starts, cells = [line for line, _ in chunk], list(zip(*(r for _, r in chunk), strict=False))
-        blocks.append(np.array([columns[at].read(cells[at], starts, reading) for at in read]).T)
-        labels += () if label is None else cells[label]
-        lines += starts
-    # pandas and R write the index as a first column with no name.
-    if form.headed and not spelled[0] and 0 in read and (columns[0].numbers or columns[0].fault):
-        kept.add(0)
-    kept |= {at for at in read if at not in kept and columns[at].is_text(source)}
-    # A column with neither a name nor a number is only a margin.
-    places = [at for at in read if at not in kept and (columns[at].numbers or spelled[at])]
-    places = places if form.headed or not places else _between(places, read, kept)
-    if not any(columns[at].numbers for at in places):
-        raise source.error(None, "has no column of numbers.")
-    chosen = np.searchsorted(read, places)
-    grid = Grid(
-        values=np.concatenate([block[:, chosen] for block in blocks]),
-        names=[columns[at].name for at in places],
-        places=places,
-        lines=np.array(lines),
-        labels=None if label is None else labels,
-        text=[column.name for at, column in enumerate(columns) if at in kept and at != label],
-        decimal=reading.decimal or _decimal(source, [columns[at] for at in places]),
-        form=form,
-    )
-    _check_values(source, grid)
-    return _without_totals(source, grid, [column[-1] for column in cells])
+    read = functools.partial(_Table, source, form, spelled or form.names, needs_labels=needs_labels)
+    table = read(reading)
+    decimal = reading.decimal or table.decimal_mark()
+    other = "." if decimal == "," else ","
+    if not reading.decimal and any(other in cell for cells in table.witnesses() for cell in cells):
+        # Cells such as 1.050 were read before the rest of the table had settled their mark.
+        source.notify(f"{source.path}: took {other!r} for a mark between thousands.")
+        table = read(replace(reading, decimal=decimal))
+    return table.grid(decimal)
+
+
+class _Table:
+    """A table's cells, read by column, and the choice of the rows and columns that are data."""
+
+    def __init__(
+        self, source: Source, form: Form, names: list[str], reading: Reading, *, needs_labels: bool
+    ) -> None:
+        self.source, self.form, self.names, self.reading = source, form, names, reading
+        self.columns = columns = [Column(name or str(at)) for at, name in enumerate(names, 1)]
+        self.label = _place(source, columns, reading.id_column, needed=needs_labels)
+        texts = {_place(source, columns, n, needed=needs_labels) for n in reading.text_columns}
+        self.read = [at for at in range(len(columns)) if at != self.label and at not in texts]
+        self.text = {at for at in texts if at is not None and at != self.label}
+        self.labels, self.lines = list[str](), list[int]()
+        # The rows that are labelled as summaries, with the place and the text of the label.
+        self.summaries: dict[int, tuple[int, str]] = {}
+        size = max(_CHUNK_ROWS, _CHUNK_CELLS // len(columns))
+        blocks, rows = [np.empty((0, len(self.read)))], _data_rows(source, form, reading)
+        while chunk := list(itertools.islice(rows, size)):
+            starts, cells = (
+                [line for line, _ in chunk],
+                list(zip(*(r for _, r in chunk), strict=False)),
+            )
+            self.labels += () if self.label is None else cells[self.label]
+            self._take_summary_labels(cells)
+            self.lines += starts
+            numbers = [columns[at].read(cells[at], starts, reading) for at in self.read]
+            blocks.append(np.array(numbers).reshape(len(self.read), len(chunk)).T)
+        self.values = np.concatenate(blocks)
+
+    def _take_summary_labels(self, cells: list[tuple[str, ...]]) -> None:
+        """Move labels such as Total out of the cells, since they may stand in a column of years."""
+        for at in sorted({*range(min(3, len(cells))), self.label or 0}):
+            if says_summary("\n".join(cells[at])):
+                column = list(cells[at])
+                for row, cell in enumerate(column, len(self.lines)):
+                    if row not in self.summaries and says_summary(cell):
+                        self.summaries[row], column[row - len(self.lines)] = (at, cell), ""
+                cells[at] = tuple(column)
+
+    def witnesses(self) -> list[list[str]]:
+        """Return for each column of numbers the cells that bear on the decimal mark."""
+        columns = (self.columns[at] for at in self.read)
+        return [one.witnesses for one in columns if one.numbers >= one.words]
+
+    def decimal_mark(self) -> str:
+        """Return the decimal mark, or refuse a table that leaves it open."""
+        try:
+            return decimal_mark(self.witnesses(), self.form.separator)
+        except InputError as error:
+            raise self.source.error(None, str(error)) from None
+
+    def grid(self, decimal: str) -> Grid:
+        """Return the numbers of the rows and columns that are data."""
+        source, columns = self.source, self.columns
+        rows, places = self._without_summaries(), self._places()
+        if not any(columns[at].numbers for at in places):
+            raise source.error(None, "has no column of numbers.")
+        grid = Grid(
+            values=self.values[np.ix_(rows, np.searchsorted(self.read, places))],
+            names=[columns[at].name for at in places],
+            places=places,
+            lines=np.array(self.lines)[rows],
+            labels=None if self.label is None else [self.labels[row] for row in rows],
+            text=[columns[at].name for at in sorted(self.text)],
+            decimal=decimal,
+            styles=[columns[at].style(source) for at in places],
+            form=self.form,
+        )
+        used = {gap for at in places for gap in columns[at].gaps}
+        if unused := [gap for gap in self.reading.missing if gap not in used]:
+            source.notify(f"{source.path}: no cell of numbers matches --missing {listed(unused)}.")
+        _check_values(source, grid)
+        return grid
+
+    def _without_summaries(self) -> np.ndarray:
+        labels = {row: self.summaries[row][1] for row in sorted(self.summaries)}
+        found = find_summaries(self.values, labels) if labels else []
+        _tell(
+            self.source, [self.lines[row] for row in found], "sums up other rows, so it is not data"
+        )
+        for row in sorted(labels.keys() - found):
+            at, cell = self.summaries[row]
+            self.columns[at].words += 1
+            self.columns[at].fault = self.columns[at].fault or (self.lines[row], cell)
+            if row == len(self.lines) - 1:
+                cause = f"is read as data, since the other rows do not give its {cell[:40]!r}"
+                _tell(self.source, self.lines[-1:], cause)
+        return np.delete(np.arange(len(self.lines)), found)
+
+    def _places(self) -> list[int]:
+        """Return the columns of numbers, and note those of text."""
+        for at, values in zip(self.read, self.values.T, strict=True):
+            column, name = self.columns[at], self.names[at]
+            # pandas and R write the index as a first column with no name.
+            index = self.form.headed and not (at or name) and (column.numbers or column.fault)
+            ids = is_identifier(name) and column.numbers and not (values > np.floor(values)).any()
+            if index or ids or column.is_text(self.source):
+                self.text.add(at)
+        places = [at for at in self.read if at not in self.text]
+        # A column with neither a name nor a number is only a margin, unless no column has a name.
+        used = [at for at in places if self.columns[at].numbers or self.names[at]]
+        return (
+            used
+            if self.form.headed or not used
+            else [p for p in places if used[0] <= p <= used[-1]]
+        )
 
 
 def listed(names: Sequence[str]) -> str:
@@ -151,17 +185,14 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:_LISTED]) + more
 
 
-def _between(places: list[int], read: list[int], kept: set[int | None]) -> list[int]:
-    """Return the places with the empty columns among them, which without names are no margin."""
-    return [at for at in read if places[0] <= at <= places[-1] and at not in kept]
-
-
-def _place(source: Source, columns: list[_Column], name: str | None, *, needed: bool) -> int | None:
+def _place(source: Source, columns: list[Column], name: str | None, *, needed: bool) -> int | None:
     if name is None:
         return None
-    names = [column_name(column.name) for column in columns]
-    if column_name(name) in names:
-        return names.index(column_name(name))
+    # A header may begin with a comment's mark.
+    for marks in ("", "# "):
+        names = [column_name(column.name).lstrip(marks) for column in columns]
+        if (wanted := column_name(name).lstrip(marks)) in names:
+            return names.index(wanted)
     if not needed:
         return None
     known = listed([column.name for column in columns])
@@ -171,8 +202,12 @@ def _place(source: Source, columns: list[_Column], name: str | None, *, needed: 
 def _data_rows(source: Source, form: Form, reading: Reading) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows at their full width, without the comments and notes among them."""
     width, notes, short = len(form.names), [], []
+    above = ""
     for line, cells in body(source, form):
         signs = (len(cells) < width) + bool(COMMENT.match(cells[0]))
+        # A spreadsheet pads a footnote with empty cells.
+        if width > 1 and not any(map(str.strip, cells[1:])) and not signs:
+            signs = is_footnote(cells[0]) or (says_summary(above) and " " in cells[0].strip())
         worded = (reading.number(cell) is None for cell in cells if cell.strip())
         if signs == 2 or (signs and all(worded)):
             notes.append(line)
@@ -182,21 +217,16 @@ def _data_rows(source: Source, form: Form, reading: Reading) -> Iterator[tuple[i
                 cause = f"has {len(cells)} cells, not {width}. Between spaces, write a gap as NA."
                 raise source.error(line, cause)
             short.append(line)
+        above = cells[0]
         yield line, cells + [""] * (width - len(cells))
-    for found, what in (
-        (notes, "is taken for a note, and not for data"),
-        (short, "ends early, so its last cells are taken for gaps"),
-    ):
-        if found:
-            more = f" (and {len(found) - 1:,} more)" * (len(found) > 1)
-            source.notify(f"{source.path}, line {found[0]}{more}: {what}.")
+    _tell(source, notes, "is taken for a note, and not for data")
+    _tell(source, short, "ends early, so its last cells are taken for gaps")
 
 
-def _decimal(source: Source, columns: list[_Column]) -> str:
-    try:
-        return decimal_mark(cell for column in columns for cell in column.marked.values())
-    except InputError as error:
-        raise source.error(None, str(error)) from None
+def _tell(source: Source, lines: list[int], what: str) -> None:
+    if lines:
+        more = f" (and {len(lines) - 1:,} more)" * (len(lines) > 1)
+        source.notify(f"{source.path}, line {lines[0]}{more}: {what}.")
 
 
 def _check_values(source: Source, grid: Grid) -> None:
@@ -205,22 +235,14 @@ def _check_values(source: Source, grid: Grid) -> None:
         cause = f"column {grid.names[column]!r} is infinite. Mend the cell, or empty it."
         raise source.error(int(grid.lines[row]), cause)
     counts = (np.diff(grid.values[:, 0]) == 1).all() and len(grid.values) > 5
-    if grid.labels is None and (counts or column_name(grid.names[0]) == "id"):
+    if grid.labels is None and counts:
         source.notify(
             f"{source.path}: column {grid.names[0]!r} is read as data. If it labels the rows, "
             "pass it as --id-column."
         )
-
-
-def _without_totals(source: Source, grid: Grid, cells: list[str]) -> Grid:
-    """Leave out a last row, of these cells, that adds up the others, and would outweigh them."""
-    last, rest = grid.values[-1], grid.values[:-1]
-    given = ~np.isnan(last)
-    with np.errstate(over="ignore"):
-        adds_up = np.allclose(last[given], np.nansum(rest, 0)[given], rtol=1e-3, atol=0)
-    adds_up = adds_up and len(rest) >= 4 and int(np.count_nonzero(last[given])) >= 2
-    if not adds_up and not (len(rest) and column_name(cells[0]).rstrip(":") in _TOTALS):
-        return grid
-    source.notify(f"{source.path}, line {grid.lines[-1]}: is a row of totals, so it is not data.")
-    labels = None if grid.labels is None else grid.labels[:-1]
-    return replace(grid, values=rest, lines=grid.lines[:-1], labels=labels)
+    lows = np.fmin.reduce(grid.values)
+    for column in np.flatnonzero(np.isin(lows, _SENTINELS))[:1]:
+        source.notify(
+            f"{source.path}: {lows[column]:g} in column {grid.names[column]!r} is read as data. "
+            "If it marks a gap, `thalweg complete` takes it as --missing."
+        )

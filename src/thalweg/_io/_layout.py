@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import functools
 import itertools
 import math
 import re
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from thalweg._checks import check_choice
-from thalweg._io._cells import to_number
+from thalweg._io._cells import any_number
 from thalweg._io._table import (
     HEADER_WITHIN,
     NO_SEPARATOR,
@@ -58,12 +59,20 @@ class Reading:
 
     def number(self, cell: str) -> float | None:
         """Return a cell's number, by either mark if none is set; NaN for a gap; None for text."""
-        if cell.strip() in self.missing:
-            return math.nan
-        try:
-            return to_number(cell, self.decimal or ("," if "," in cell else "."))
-        except ValueError:
-            return None
+        value = any_number(cell, self.decimal)
+        return math.nan if self.missing and self.gap_for(cell, value) is not None else value
+
+    def gap_for(self, cell: str, value: float | None) -> str | None:
+        """Return the spelling in ``missing`` that a cell matches, as text or as a number."""
+        return self._gaps.get(cell.strip().casefold(), self._gaps.get(value))
+
+    @functools.cached_property
+    def _gaps(self) -> dict[str | float | None, str]:
+        numbers: dict[str | float | None, str] = {
+            any_number(gap, self.decimal): gap for gap in self.missing
+        }
+        numbers.pop(None, None)
+        return {**numbers, **{gap.strip().casefold(): gap for gap in self.missing}}
 
 
 class _Row:
@@ -111,7 +120,10 @@ def find_form(source: Source, reading: Reading) -> tuple[Form, list[str]]:
 
 
 def _find_separator(head: list[str], reading: Reading) -> tuple[str, list[_Row]]:
-    """Return the separator under which rows of one width hold the most digits, and those rows."""
+    """Return the separator under which rows of one width hold the most digits, and those rows.
+
+    csv.Sniffer and CleverCSV know nothing of numbers, and split some tables at decimal commas.
+    """
     if reading.separator is not None:
         return SEPARATORS[reading.separator], _parse(head, SEPARATORS[reading.separator], reading)
     most, best = 0, None
@@ -174,9 +186,9 @@ class _Search:
         header = None if self.reading.header is False else self._named() or self._worded()
         if header is None:
             first = next(row for row in self.rows if self._may_be_data(row))
-            if not self._heads(first):
+            header = self._commented(first) or (first if self._heads(first) else None)
+            if header is None:
                 return None, first, self.length
-            header = first
         below = [row for row in self.rows if row.start > header.start]
         if not below:
             raise self.source.error(header.start + 1, "is a header with no rows under it.")
@@ -202,6 +214,22 @@ class _Search:
             if texts > numbers and worded and self._spans(row) and not row.comment:
                 header = row
         return header
+
+    def _commented(self, first: _Row) -> _Row | None:
+        """Return the names in a comment just above the data, as NumPy and BIOM write them."""
+        row, reading = self.rows[max(0, self.rows.index(first) - 1)], self.reading
+        if row is first or reading.header is False or not COMMENT.match(row.cells[0]):
+            return None
+        spaced = self.separator == " " and row.cells[0] == "#"
+        bare = [re.sub(r"^\s*#\s+", "", row.cells[0]), *row.cells[1:]][spaced:]
+        if not any(map(str.strip, bare)):
+            return None
+        names = _Row(row.start, bare, reading)
+        asked = [column_name(name) for name in (reading.id_column, *reading.text_columns) if name]
+        # Any two words fit a table of two columns, so between spaces the user must say so.
+        plain = self.separator not in (" ", NO_SEPARATOR) and not names.numbers and not asked
+        wanted = reading.header or plain or not all(map(str.isdigit, asked))
+        return names if wanted and names.width == self.width else None
 
     def _spans(self, row: _Row) -> bool:
         if self.separator == " " and row.width > self.length:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thalweg._checks import import_extra
+from thalweg._io._atomic import unpacked_suffix
 from thalweg._io._json import read_json
 from thalweg._io._table import column_name, read_table
 from thalweg._io._text import Source
@@ -30,8 +30,7 @@ class Record(NamedTuple):
 
 def kind_of(path: Path) -> str | None:
     """Return ``json``, ``table``, ``parquet`` or ``text`` by the file's name, or None."""
-    name = re.sub(r"\.(gz|xz|bz2)$", "", path.name.lower())
-    return _KINDS.get(Path(name).suffix)
+    return _KINDS.get(unpacked_suffix(path))
 
 
 def read_records(source: Source, is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
@@ -69,13 +68,13 @@ def in_pieces(text: Source | str) -> Iterator[str]:
 
 
 def _read_parquet(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
-    arrow = import_extra("pyarrow", extra="parquet", purpose="Reading Parquet")
-    parquet = import_extra("pyarrow.parquet", extra="parquet", purpose="Reading Parquet")
+    from pyarrow import ArrowException, parquet
+
     try:
         with parquet.ParquetFile(source.path, buffer_size=2**20, pre_buffer=False) as file:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
             yield from enumerate(map(_without_nulls, rows), 1)
-    except (arrow.ArrowException, OSError, UnicodeError) as error:
+    except (ArrowException, OSError, UnicodeError) as error:
         raise source.error(None, f"cannot be read as Parquet ({error}).") from error
 
 

@@ -21,13 +21,13 @@ def check_memory(size: float, purpose: str, fix: str) -> None:
         )
 
 
-def allocate(shape: tuple[int, int], *, spill: bool) -> np.ndarray:
-    """Return a float32 array. With ``spill``, one over 256 MiB lies in a file that has no name."""
-    size = 4 * math.prod(shape)
+def allocate(shape: tuple[int, int], dtype: np.dtype, *, spill: bool) -> np.ndarray:
+    """Return an array. With ``spill``, one over 256 MiB lies in a file that has no name."""
+    size = dtype.itemsize * math.prod(shape)
     # Twice the size, since a mapped file that meets a full disk ends the process.
     if spill and size > _IN_MEMORY and shutil.disk_usage(tempfile.gettempdir()).free > 2 * size:
         with tempfile.TemporaryFile() as file:
-            return np.asarray(np.memmap(file, np.float32, "w+", shape=shape))
+            return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
     fix = "Pass a smaller rank, or set TMPDIR to a folder with room for twice that."
     check_memory(size, f"An array of {shape[0]:,} x {shape[1]:,}", fix)
-    return np.empty(shape, np.float32)
+    return np.empty(shape, dtype)

@@ -37,15 +37,15 @@ def splice(
 
 def _exact_codec(source: Source) -> str:
     """Return the source's codec in a form that keeps a byte-order mark, as a character."""
-    name = codecs.lookup(source._codec).name.removesuffix("-sig")
+    name = codecs.lookup(source.codec).name.removesuffix("-sig")
     if name not in ("utf-16", "utf-32"):
         return name
-    with source._bytes() as file:
+    with source.opened() as (file, _):
         return name + ("-le" if file.read(2) == codecs.BOM_LE else "-be")
 
 
 def _raw_lines(source: Source, codec: str) -> Iterator[str]:
-    with source._bytes() as raw, io.TextIOWrapper(raw, codec, newline="") as file:
+    with source.opened() as (raw, _), io.TextIOWrapper(raw, codec, newline="") as file:
         yield from file
 
 

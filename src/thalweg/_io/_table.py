@@ -58,18 +58,27 @@ class Form:
         )
 
 
-def read_table(
-    source: Source, is_header: Callable[[list[str]], bool]
-) -> Iterator[tuple[int, dict[str, str | None]]]:
-    """Yield each row with the line on which it starts. Cells stay text; an empty one is None.
+def find_table(source: Source, is_header: Callable[[list[str]], bool]) -> Form | None:
+    """Return a table's form, or None if it is empty.
 
     The header is the first row, under any separator, whose names satisfy ``is_header``.
     """
     head = [line[: 2**16] for line in itertools.islice(source.lines(), HEADER_WITHIN)]
     if not any(line.strip() for line in head):
-        return
+        return None
     lift_cell_limit()
-    form = settle(source, _find_header(source, head, is_header), head)
+    return settle(source, _find_header(source, head, is_header), head)
+
+
+def read_table(
+    source: Source, header: Form | Callable[[list[str]], bool]
+) -> Iterator[tuple[int, dict[str, str | None]]]:
+    """Yield each row with the line on which it starts. Cells stay text; an empty one is None.
+
+    ``header`` is what :func:`find_table` takes, or what it returned.
+    """
+    if (form := header if isinstance(header, Form) else find_table(source, header)) is None:
+        return
     for line, cells in body(source, form):
         pairs = itertools.zip_longest(form.names, cells)
         yield line, {name: cell or None for name, cell in pairs if name}
@@ -120,19 +129,24 @@ def is_padded(line: str, separator: str) -> bool:
 
 
 def _find_header(source: Source, head: list[str], is_header: Callable[[list[str]], bool]) -> Form:
-    def candidates(separators: tuple[str, ...]) -> Iterator[tuple[Form, list[list[str]]]]:
-        for (above, line), separator in itertools.product(enumerate(head), separators):
+    def candidates(
+        separators: tuple[str, ...], lines: Iterable[tuple[int, str]]
+    ) -> Iterator[tuple[Form, list[list[str]]]]:
+        for (above, line), separator in itertools.product(lines, separators):
             form = _as_header(above, line, separator)
             if form is not None and is_header(form.names):
                 below = _sample(form, head[above + 1 :])
                 if not _is_data(form, _sample(form, head[:above]), below):
                     yield form, below
 
-    if found := list(candidates(SEPARATORS)):
+    if found := list(candidates(SEPARATORS, enumerate(head))):
         return next((form for form, below in found if _fits(form, below[:1])), found[0][0])
     # Any sentence with the word "text" in it passes for a header here, so all rows must fit.
-    for form, below in candidates((" ",)):
-        if _fits(form, below) and all(re.fullmatch(r"[\w.-]+", name) for name in form.names):
+    # So must they under the last comment at the top, which is where numpy.savetxt puts the names.
+    top = next((at for at, line in enumerate(head) if not line.startswith("#")), 0) - 1
+    commented = candidates((*SEPARATORS, " "), [(top, head[top].lstrip("# "))] if top >= 0 else [])
+    for form, below in itertools.chain(candidates((" ",), enumerate(head)), commented):
+        if _fits(form, below) and all(re.fullmatch(r"[\w./-]+", name) for name in form.names):
             return form
     raise NoHeaderError(source, next(line.strip()[:200] for line in head if line.strip()))
 
@@ -195,7 +209,8 @@ def _rows(source: Source, form: Form) -> Iterator[tuple[int, list[str]]]:
                 f"has {len(cells)} cells, but the {'header' if form.headed else 'table'} has "
                 f"{width}. Put quotation marks around a cell that holds {form.separator!r}.",
             )
-        if any(cell.strip() for cell in cells):
+        # A fence is left over when a table was pasted from Markdown.
+        if any(cell.strip() for cell in cells) and (width == 1 or cells != ["```"]):
             yield line, cells
 
 

@@ -13,14 +13,25 @@ from thalweg._checks import check_choice
 from thalweg._io import (
     NoHeaderError,
     Source,
+    any_number,
     column_name,
     decimal_mark,
+    find_table,
     kind_of,
+    proven_mark,
     read_records,
     read_table,
     to_number,
+    witnesses,
 )
 from thalweg.errors import InputError
+
+_IN_WORDS = ("batch size", "lr factor", "learning rate", "global step")
+
+
+def usual_name(name: str) -> str:
+    """Return a name that was typed as words, such as "batch size", as programs write it."""
+    return name.replace(" ", "_") if name in _IN_WORDS else name
 
 
 def log_source(path: str | os.PathLike[str], encoding: str | None) -> Source:
@@ -35,6 +46,7 @@ class Columns:
     source: Source
     rows: Sequence[tuple[int, dict[str, Any]]]
     decimal: str | None
+    separator: str
 
     @classmethod
     def read(
@@ -43,11 +55,17 @@ class Columns:
         """Read a table, JSON or Parquet. ``needs`` describes the header, should none be found."""
         if decimal is not None:
             check_choice("decimal", decimal, (".", ","))
+
+        def heads(names: list[str]) -> bool:
+            return is_header(list(map(usual_name, names)))
+
+        rows: list[tuple[int, dict[str, Any]]] = []
+        separator = ","
         try:
             if kind_of(source.path) in ("json", "parquet"):
                 rows = [(line, fields) for line, fields in read_records(source, is_header)]
-            else:
-                rows = list(read_table(source, is_header))
+            elif form := find_table(source, heads):
+                rows, separator = list(read_table(source, form)), form.separator
         except NoHeaderError as error:
             raise InputError(f"{error} It needs {needs}.") from None
         # transformers' trainer_state.json holds its log as one list.
@@ -56,7 +74,8 @@ class Columns:
             rows = [(1, {column_name(k): v for k, v in entry.items()}) for entry in entries]
         if not rows:
             raise source.error(None, "has no rows.")
-        return cls(source, rows, decimal)
+        rows = [(line, {usual_name(k): v for k, v in fields.items()}) for line, fields in rows]
+        return cls(source, rows, decimal, separator)
 
     @property
     def names(self) -> list[str]:
@@ -66,10 +85,7 @@ class Columns:
     def numbers(self, name: str) -> np.ndarray:
         """Return a column, with NaN where a number is missing."""
         cells = [fields.get(name) for _, fields in self.rows]
-        try:
-            mark = self.decimal or decimal_mark(cell for cell in cells if isinstance(cell, str))
-        except InputError as error:
-            raise self.source.error(None, f"column {name!r}: {error}") from None
+        mark = self.decimal or self._decimal_mark(name)
         values = np.empty(len(cells))
         for at, cell in enumerate(cells):
             try:
@@ -78,6 +94,26 @@ class Columns:
             except ValueError as error:
                 raise self.source.error(self.rows[at][0], f"in {name!r}, {error}.") from None
         return values
+
+    def _decimal_mark(self, name: str) -> str:
+        """Return a column's decimal mark. Where its own cells leave it open, the others tell."""
+        columns = [self._witnesses(name)]
+        if any(set(cell) & set(".,") for cell in columns[0]) and not any(
+            map(proven_mark, columns[0])
+        ):
+            others = (self._witnesses(other) for other in self.names)
+            columns += [[cell for cell in cells if proven_mark(cell)] for cells in others]
+        try:
+            return decimal_mark(columns, self.separator)
+        except InputError as error:
+            raise self.source.error(None, f"column {name!r}: {error}") from None
+
+    def _witnesses(self, name: str) -> list[str]:
+        cells = {
+            fields[name].strip(): None for _, fields in self.rows if type(fields.get(name)) is str
+        }
+        numbers = [cell for cell in cells if any_number(cell) is not None]
+        return witnesses(numbers) if 2 * len(numbers) > len(cells) else []
 
     def require(self, good: np.ndarray, name: str, wanted: str) -> None:
         """Name the first line whose cell in this column is not good."""

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from thalweg._io import Source, column_name
-from thalweg.batching._columns import Columns
+from thalweg.batching._columns import Columns, usual_name
 
 # W&B's own Step counts calls to log, so it comes last.
 _STEPS = ("train/global_step", "trainer/global_step", "global_step", "step")
 RATES = ("lr", "learning_rate", "train/learning_rate", "train/lr")
 SIZES = ("batch_size", "train/batch_size")
-_NO_LOSSES = {*_STEPS, *RATES, *SIZES, "_step", "wall time", "epoch", "run"}
+_RUNS = ("run", "run_id", "run id", "run_uuid", "run_name")
+# The column that names the metric in a log with one value a row, as MLflow exports it.
+_KEYS = ("key", "metric", "metric_key", "metric_name", "tag", "variable", "name")
+_NO_LOSSES = {*_STEPS, *RATES, *SIZES, "_step", "wall time", "epoch", "timestamp", *_RUNS}
 # W&B writes "run - metric", and twins for the ends of its shaded band.
 _OF_RUN, _TWIN = " - ", re.compile(r"__(min|max)$")
 
@@ -34,13 +37,15 @@ class Log:
         """Read a file, or the metrics in a folder of ``thalweg finetune``."""
         if source.path.is_dir():
             source = dataclasses.replace(source, path=source.path / "metrics.jsonl")
-        steps = _STEPS if step_column is None else (column_name(step_column),)
+        steps = _STEPS if step_column is None else (usual_name(column_name(step_column)),)
 
         def is_header(names: list[str]) -> bool:
             return len(names) > 1 and any(name in steps or _metric(name) in steps for name in names)
 
         needs = f"a column {' or '.join(steps)} (--step-column names another), and one of losses"
-        table = _by_run(Columns.read(source, is_header, needs, decimal), steps)
+        table = _by_run(
+            _by_metric(Columns.read(source, is_header, needs, decimal), steps, column), steps
+        )
         loss = _choose_loss(table, column, steps)
         if (step := _sibling(table, loss, steps)) is None:
             raise source.error(None, f"needs {needs}. It has {_listed(table.names)}.")
@@ -99,14 +104,35 @@ def _listed(names: list[str]) -> str:
     return ", ".join(map(repr, names[:30])) + ", ..." * (len(names) > 30)
 
 
-def _by_run(table: Columns, steps: tuple[str, ...]) -> Columns:
-    """Give each run in a ``run`` column its own columns, or their steps would pass for restarts."""
-    runs = [column_name(str(fields.get("run") or "")) for _, fields in table.rows]
-    if len(set(runs)) < 2:
+def _by_metric(table: Columns, steps: tuple[str, ...], column: str | None) -> Columns:
+    """Give each metric of a long log its own column, or learning rates would pass for losses."""
+    names = table.names
+    key = next((name for name in _KEYS if name in names), None)
+    if key is None or "value" not in names:
         return table
-    table.require(np.array(runs) != "", "run", "the name of a run")
+    metrics = [column_name(str(fields.get(key) or "")) for _, fields in table.rows]
+    table.require(np.array(metrics) != "", key, "the name of a metric")
+    if len(set(metrics)) == 1 and column_name(column or "") == "value":
+        return table
+    kept = {*steps, *_RUNS, *RATES, *SIZES}
     rows = [
-        (line, {k if k in steps else run + _OF_RUN + k: v for k, v in fields.items() if k != "run"})
+        (line, {metric: fields.get("value")} | {k: v for k, v in fields.items() if k in kept})
+        for metric, (line, fields) in zip(metrics, table.rows, strict=True)
+    ]
+    return dataclasses.replace(table, rows=rows)
+
+
+def _by_run(table: Columns, steps: tuple[str, ...]) -> Columns:
+    """Give each run in a column of runs its own columns, or their steps would pass for restarts."""
+    for name in _RUNS:
+        runs = [column_name(str(fields.get(name) or "")) for _, fields in table.rows]
+        if len(set(runs)) > 1:
+            break
+    else:
+        return table
+    table.require(np.array(runs) != "", name, "the name of a run")
+    rows = [
+        (line, {k if k in steps else run + _OF_RUN + k: v for k, v in fields.items() if k != name})
         for run, (line, fields) in zip(runs, table.rows, strict=True)
     ]
     return dataclasses.replace(table, rows=rows)
@@ -116,6 +142,8 @@ def _choose_loss(table: Columns, column: str | None, steps: tuple[str, ...]) -> 
     names = [name for name in table.names if not _TWIN.search(name)]
     others = [name for name in names if _metric(name) not in _NO_LOSSES and name not in steps]
     found = [name for name in others if "loss" in _metric(name)]
+    # Trainer closes its log with train_loss, the mean over the whole run, which is no curve.
+    found = [name for name in found if not _is_closing_mean(table, name)] or found
     found = found or [name for name in others if _metric(name) == "value"] or others
     if column is not None:
         wanted = column_name(column)
@@ -131,6 +159,11 @@ def _choose_loss(table: Columns, column: str | None, steps: tuple[str, ...]) -> 
             None, f"has several losses: {_listed(found)}. Choose one with --column (column=)."
         )
     return found[0]
+
+
+def _is_closing_mean(table: Columns, name: str) -> bool:
+    values = sum(fields.get(name) is not None for _, fields in table.rows)
+    return _metric(name).endswith("train_loss") and values < 2
 
 
 def _sibling(table: Columns, loss: str, metrics: tuple[str, ...]) -> str | None:

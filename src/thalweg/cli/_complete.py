@@ -23,7 +23,7 @@ def command(
     seed: Annotated[int, option("Decides the held-out cells.", "N")] = 0,
     missing: Annotated[
         list[str] | None,
-        option("Another spelling of a gap, such as ? or -999; repeatable.", "TEXT"),
+        option("Another mark of a gap, such as ? or -999; repeatable.", "TEXT"),
     ] = None,
     text_column: table.TextColumns = None,
     header: table.Header = None,

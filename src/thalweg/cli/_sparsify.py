@@ -13,7 +13,7 @@ from thalweg.cli._progress import progress_display
 from thalweg.cli._terminal import OUT, print_json, running, safe
 
 # Each pass's words, and the part of the bar that it takes.
-_PASSES = {"labels": ("numbering the nodes", 0.0, 0.25), "edges": ("sparsifying", 0.25, 0.7)}
+_PASSES = {"labels": ("numbering the nodes", 0.0, 0.35), "edges": ("sparsifying", 0.35, 0.6)}
 _SHOWN_LABELS = 10
 
 
@@ -23,7 +23,7 @@ def command(
         Argument(metavar="IN", help="SNAP, CSV, MatrixMarket, hMETIS or HIF, plain or compressed."),
     ],
     target: Annotated[
-        Path, Argument(metavar="OUT", help="In the same format; compressed if .gz, .xz or .bz2.")
+        Path, Argument(metavar="OUT", help="In the same format; may end in .gz, .xz, .bz2, .zst.")
     ],
     *,
     epsilon: Annotated[float | None, option("The error to aim for, such as 0.5.", "E")] = None,

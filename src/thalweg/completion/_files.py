@@ -1,6 +1,5 @@
 """``thalweg complete``: from a file with gaps to the same file without them."""
 
-import functools
 import logging
 import math
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import Source, check_target, replacing
+from thalweg._io import Source, any_number, check_target, replacing
 from thalweg._io._grid import Grid, listed, read_grid
 from thalweg._io._layout import Reading
 from thalweg._io._npy import NpyFile, check_no_columns, is_npy
@@ -92,6 +91,13 @@ def _load_npy(path: Path, reading: Reading) -> np.ndarray:
     fix = "Complete it in parts, or pass a sparse matrix to DeepMatrixImputer."
     check_memory(_CELL_BYTES * math.prod(file.shape), f"{path}: completing it", fix)
     matrix = file[:]
+    for gap in reading.missing:
+        value = any_number(gap)
+        if value is None or not (found := matrix == value).any():
+            LOG.warning("%s: no cell matches --missing %r.", path, gap)
+        else:
+            # Whole numbers have no NaN, and could not hold what is filled in.
+            matrix = np.where(found, np.nan, matrix)
     if (infinite := np.argwhere(np.isinf(matrix))).size:
         row, column = infinite[0]
         raise InputError(f"{path}: row {row}, column {column} (from 0) is infinite. A gap is NaN.")
@@ -100,17 +106,15 @@ def _load_npy(path: Path, reading: Reading) -> np.ndarray:
 
 def _edits(grid: Grid, gaps: np.ndarray) -> Iterator[Edit]:
     deviations = moments(grid.values)[1]
-    spell = functools.partial(_spelled, decimal=grid.decimal)
     for row in np.flatnonzero(gaps.any(1)):
-        places = np.flatnonzero(gaps[row])
-        cells = map(spell, grid.values[row, places].tolist(), deviations[places].tolist())
-        yield (
-            int(grid.lines[row]),
-            dict(zip((grid.places[at] for at in places), cells, strict=True)),
-        )
+        cells = {}
+        for at in np.flatnonzero(gaps[row]):
+            number = _spelled(float(grid.values[row, at]), float(deviations[at]), grid.decimal)
+            cells[grid.places[at]] = grid.styles[at].spell(number)
+        yield int(grid.lines[row]), cells
 
 
-def _spelled(value: float, deviation: float, *, decimal: str) -> str:
+def _spelled(value: float, deviation: float, decimal: str) -> str:
     """Return a number to four digits of its column's deviation: more would be noise."""
     if deviation > 0:
         value = round(value, _DIGITS - 1 - math.floor(math.log10(deviation)))

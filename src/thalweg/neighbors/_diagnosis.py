@@ -45,7 +45,9 @@ class Posterior:
     def draw(self, codes: np.ndarray, *, stored: bool) -> np.ndarray:
         """Return one clean version of some stored rows, or of new ones."""
         factor, variance = self.spikes.stored_point() if stored else self.spikes.new_point()
-        clean = self.generator.standard_normal(codes.shape, np.float32)
+        clean = self.generator.standard_normal(codes.shape, np.float32).astype(
+            codes.dtype, copy=False
+        )
         clean *= (self.noise * np.sqrt(variance)).astype(np.float32)
         clean += codes * (factor / self.gains).astype(np.float32)
         return clean

@@ -96,9 +96,9 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
         if found.warning:
             warnings.warn(found.warning, stacklevel=2)
         raw = found.directions is None
-        codes = encode(rows, frame, _faded(found.directions, found.gains))
+        codes = encode(rows, frame, _faded(found.directions, found.gains), found.precision(rows))
         halved = self.method == "split" and not raw
-        halves = split(rows, frame, len(found.gains), seed) if halved else []
+        halves = split(rows, frame, len(found.gains), seed, codes.dtype) if halved else []
         # Nothing is kept until here, so that a fit that fails leaves the last one whole.
         validate_data(self, X, skip_check_array=True)
         self.n_samples_fit_, self.n_features_in_ = rows.shape
@@ -170,7 +170,8 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
             queries, answers = self._codes[own], self._search_stored(own, 1)[1]
         else:
             rows = rows.select(generator.permutation(rows.shape[0]) < _QUERY_PROBES)
-            queries = encode(rows, self._frame, _faded(self._directions, self._gains))
+            basis = _faded(self._directions, self._gains)
+            queries = encode(rows, self._frame, basis, self._codes.dtype)
             own, answers = np.full(len(queries), -1), self._search_new(rows, 1)[1]
         spikes = Spikes.of(self._observed, self._aspect)
         posterior = Posterior(spikes, self._gains, self.noise_ / self._unit, generator)
@@ -186,7 +187,7 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
     def _search_new(self, rows: Rows, count: int) -> Found:
         bases: list[np.ndarray | None] = [half["basis"] for half in self._halves]
         bases = bases or [_faded(self._directions, self._gains)]
-        queries = [encode(rows, self._frame, basis) for basis in bases]
+        queries = [encode(rows, self._frame, basis, self._codes.dtype) for basis in bases]
         return self._search(queries, count, np.full(rows.shape[0], -1))
 
     def _search(self, queries: list[np.ndarray], count: int, skip: np.ndarray) -> Found:

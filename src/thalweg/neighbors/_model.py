@@ -12,6 +12,8 @@ from thalweg.neighbors._spectrum import Spikes, noise_and_rank, threshold
 from thalweg.neighbors._subspace import Decomposition, Frame
 
 _FEWEST = 16
+# Up to this ratio of a direction's spread to the noise, float32 rounds by under 1% of the noise.
+_FLOAT32_RANGE = 2**15
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class Subspace:
     observed: np.ndarray | None = None
     blank: bool = False
     warning: str = ""
+
+    def precision(self, rows: Rows) -> np.dtype:
+        """Return the type of the codes: float32 only where its rounding is lost in the noise."""
+        noisy = self.observed is not None and self.observed[0] < _FLOAT32_RANGE**2
+        return np.dtype(np.float32) if noisy else rows.dtype
 
 
 def choose_subspace(
@@ -81,18 +88,22 @@ def _raw(rows: Rows, cause: str) -> Subspace:
     return Subspace(None, np.ones(rows.shape[1]), warning=warning + advice)
 
 
-def encode(rows: Rows, frame: Frame, basis: np.ndarray | None) -> np.ndarray:
-    """Return the rows' float32 codes, in the frame's unit. A basis of None is the identity."""
+def encode(rows: Rows, frame: Frame, basis: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+    """Return the rows' codes, in the frame's unit. A basis of None is the identity."""
     shape = (rows.shape[0], rows.shape[1] if basis is None else len(basis))
-    return frame.project(rows, basis, allocate(shape, spill=not rows.in_memory))
+    # Float32 queries would lose, in being centred, the digits that float64 codes are there to keep.
+    rows.dtype = np.promote_types(rows.dtype, dtype)
+    return frame.project(rows, basis, allocate(shape, dtype, spill=not rows.in_memory))
 
 
-def split(rows: Rows, frame: Frame, rank: int, seed: int) -> list[dict[str, np.ndarray]]:
+def split(
+    rows: Rows, frame: Frame, rank: int, seed: int, dtype: np.dtype
+) -> list[dict[str, np.ndarray]]:
     """Return for each random half its ``members``, and the other half's ``basis`` and ``codes``."""
     first = np.random.default_rng(seed).permutation(rows.shape[0]) < rows.shape[0] // 2
     halves = []
     for inside in (first, ~first):
         basis = Decomposition(rows, frame, ~inside).directions(rank)
-        codes = encode(rows, frame, basis)
+        codes = encode(rows, frame, basis, dtype)
         halves.append({"members": np.flatnonzero(inside), "basis": basis, "codes": codes})
     return halves

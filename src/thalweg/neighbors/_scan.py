@@ -75,9 +75,9 @@ def scan(
     """Insert the points that beat a query's worst into its sorted list.
 
     Args:
-        points: (n, r), float32.
+        points: (n, r), float32 or float64.
         first: The index of the first of them.
-        queries: (m, r), float32.
+        queries: (m, r), of the same type.
         skip: For each query, an index to leave out.
         best: (m, count): the squared distances so far.
         ids: Their indices.
@@ -93,7 +93,7 @@ def scan(
         for k in range(rank):
             doubled[i, k] = -2 * queries[i, k]
             own[i] += lower * np.float64(queries[i, k]) ** 2
-        bounds[i] = best[i, last] - own[i]
+        bounds[i] = best[i, last] - own[i] if best[i, last] else -np.inf
     panels = np.zeros((max(4, _TILE // (rank * _WIDTH)), rank + 1, _WIDTH), np.float32)
     for start in range(0, len(points), len(panels) * _WIDTH):
         size = min(len(panels) * _WIDTH, len(points) - start)
@@ -122,4 +122,5 @@ def scan(
                         best[i, place], ids[i, place] = best[i, place - 1], ids[i, place - 1]
                         place -= 1
                     best[i, place], ids[i, place] = distance, first + j
-                    bounds[i] = best[i, last] - own[i]
+                    # Nothing beats a distance of 0, so further copies need no look.
+                    bounds[i] = best[i, last] - own[i] if best[i, last] else -np.inf

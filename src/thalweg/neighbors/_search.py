@@ -1,4 +1,4 @@
-"""Exact Euclidean search among float32 codes."""
+"""Exact Euclidean search among the codes."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +14,8 @@ from thalweg.neighbors._scan import scan
 _GROUP, _FEWEST = 1024, 64
 # The values that one call of the kernel walks over. Ctrl-C is heard between calls.
 _SLAB = 2**21
+# The points that are looked at for copies.
+_SAMPLE = 256
 
 Found = tuple[np.ndarray, np.ndarray]
 
@@ -22,11 +24,36 @@ def nearest(points: np.ndarray, queries: np.ndarray, count: int, skip: np.ndarra
     """Return each query's squared distances and indices, nearest first, ties by index.
 
     Args:
-        points: (n, r), float32.
-        queries: (m, r), float32.
+        points: (n, r), float32 or float64.
+        queries: (m, r), of the same type.
         count: How many to find. Places that cannot be filled have infinity and -1.
         skip: For each query, a point to leave out, or -1.
     """
+    if len(queries) >= _GROUP and (kept := _without_spare_copies(points, count + 1)) is not None:
+        local = np.where(np.isin(skip, kept), np.searchsorted(kept, skip), -1)
+        best, ids = _scan_all(points[kept], queries, count, local)
+        return best, np.where(ids < 0, -1, kept[ids])
+    return _scan_all(points, queries, count, skip)
+
+
+def _without_spare_copies(points: np.ndarray, most: int) -> np.ndarray | None:
+    """Return the rows among the first ``most`` of their copies, or None if copies are few.
+
+    The kernel must measure every tie exactly, which is slow, and a later copy can never win one.
+    """
+
+    def as_bytes(rows: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel()
+
+    sample = points[:: max(1, len(points) // _SAMPLE)]
+    if 10 * np.unique(as_bytes(sample), return_counts=True)[1].max() < len(sample):
+        return None
+    order = np.argsort(keys := as_bytes(points), kind="stable")
+    spare = keys[order[most:]] == keys[order[:-most]]
+    return np.sort(np.concatenate([order[:most], order[most:][~spare]]))
+
+
+def _scan_all(points: np.ndarray, queries: np.ndarray, count: int, skip: np.ndarray) -> Found:
     best = np.full((len(queries), count), np.inf)
     ids = np.full(best.shape, -1, np.int64)
     workers = min(_threads(), len(queries) // _FEWEST) if len(queries) >= 2 * _FEWEST else 1

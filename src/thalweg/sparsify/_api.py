@@ -49,7 +49,7 @@ class Sparsified:
         """Write the result in the format that was read, with the original labels.
 
         Args:
-            path: The file, which is compressed if its name ends in .gz, .xz or .bz2.
+            path: The file, which is compressed if its name ends in .gz, .xz, .bz2 or .zst.
             force: Replace a file that exists, though never the source.
             round_weights: Multiply the weights by this and round them, for tools that need
                 whole numbers.

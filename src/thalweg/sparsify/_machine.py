@@ -92,16 +92,6 @@ def add_difference(typing: Any, y: Any, i: Any, factor: Any, x: Any, j: Any, k: 
 
 
 @intrinsic
-def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    """Return ``a * b + c``, rounded once."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.fma(*values)
-
-    return types.float64(types.float64, types.float64, types.float64), emit
-
-
-@intrinsic
 def prefetch(typing: Any, x: Any, i: Any) -> Any:
     """Start to fetch the cache line in which ``x[i]``, a number or a row, begins."""
 

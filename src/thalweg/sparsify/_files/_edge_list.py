@@ -1,23 +1,37 @@
 """SNAP and CSV files: two labels and perhaps a weight on each line."""
 
 import re
+import tempfile
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+from pyarrow import compute
 
-from thalweg._io import Source, column_name, decimal_mark, defuse
+from thalweg._io import (
+    Source,
+    any_number,
+    column_name,
+    decimal_mark,
+    defuse,
+    proven_mark,
+    storage_errors,
+    witnesses,
+)
 from thalweg.errors import InputError
 from thalweg.sparsify._files._format import ROWS_A_WRITE, Options, spelled
-from thalweg.sparsify._files._labels import Labels
-from thalweg.sparsify._files._layout import find_layout
-from thalweg.sparsify._files._numbers import mark_witnesses, read_weights
-from thalweg.sparsify._files._rows import BLANKS, Progress, Rows, read_rows
+from thalweg.sparsify._files._layout import find_layout, names_ends
+from thalweg.sparsify._files._rows import BLANKS, Progress, Rows, as_numpy, read_rows
+
+_EDGES_A_BATCH = 2**17
 
 
 @dataclass
 class _Survey:
-    """What the first pass finds, besides the labels. A line of 0 means that there is none."""
+    """What reading finds, besides the edges. A line of 0 means that there is none."""
 
     edges: int = 0
     weighted: int = 0
@@ -25,73 +39,152 @@ class _Survey:
     bare_line: int = 0
     comment_line: int = 0
     tight_comment_line: int = 0
-    first_labels_recur: bool = False
-    marks: dict[int, tuple[str, int]] = field(default_factory=dict)
+    # Of the two labels of the first edge.
+    first_uses: int = 0
+    # A few weights that tell the decimal mark, each with its line.
+    marks: dict[str, int] = field(default_factory=dict)
 
-    def note(self, rows: Rows, nodes: np.ndarray, weighted: np.ndarray) -> None:
-        def first(lines: np.ndarray) -> int:
-            return int(lines[0]) if len(lines) else 0
+    def note_marks(self, rows: Rows, weights: pa.Array, separator: str) -> None:
+        """Keep the weights that say something new about the decimal mark."""
+        try:
+            mark = decimal_mark([list(self.marks)], separator)
+            settled = {mark} & set("".join(self.marks))
+        except InputError:
+            settled = set()
+        text = weights.buffers()[2].to_pybytes()
+        if not self.weighted or any(mark.encode() in text for mark in {".", ","} - settled):
+            cells = weights.to_pylist()
+            for cell in [cell for cell in witnesses(cells) if cell in cells]:
+                self.marks.setdefault(cell, int(rows.lines[cells.index(cell)]))
+            self.marks = {cell: self.marks[cell] for cell in witnesses(self.marks)}
 
-        self.first_labels_recur |= bool((nodes[0 if self.edges else 1 :] < 2).any())
-        self.edges, self.weighted = self.edges + len(rows), self.weighted + int(weighted.sum())
-        self.first_line = self.first_line or first(rows.lines)
-        self.bare_line = self.bare_line or first(rows.lines[~weighted])
-        lines, tight = rows.comments.T
-        below = lines > (self.first_line or np.inf)
-        self.comment_line = self.comment_line or first(lines[below])
-        self.tight_comment_line = self.tight_comment_line or first(lines[tight > 0])
+
+def _first(lines: np.ndarray) -> int:
+    return int(lines[0]) if len(lines) else 0
 
 
 class EdgeList:
-    """An edge list. Opening it takes a pass, which settles the labels and the decimal mark."""
+    """An edge list, which is read when it is opened.
+
+    No sparsifier can start before the nodes are counted, so the edges wait in temporary files with
+    no name: 8 bytes for a pair of numbered labels, and 8 for a weight.
+    """
 
     def __init__(self, source: Source, options: Options, progress: Progress, *, csv: bool) -> None:
-        self.source, self._layout, self._numbers = source, find_layout(source, options), Labels()
+        self.source, self._layout = source, find_layout(source, options)
         self._spreadsheet = csv or self._layout.separator in ",;"
         # Only a bare `u v [w]` may leave a weight out. Elsewhere that is an empty cell.
         plain = self._layout.header is None and options.columns is None
-        self._optional_weights, survey = plain and not self._spreadsheet, _Survey()
-        for rows, nodes, weighted in self._blocks(progress):
-            survey.note(rows, nodes, weighted)
-            survey.marks |= mark_witnesses(rows, rows.first[weighted] + self._layout.columns[-1])
-        self.labels, self._n_edges = self._numbers.names(), survey.edges
-        self._decimal = options.decimal or self._decimal_mark(survey)
+        self._optional_weights = plain and not self._spreadsheet
+        self._decimal = options.decimal or "."
+        with storage_errors(Path(tempfile.gettempdir())):
+            self._pairs, self._weights = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
+            for file in (self._pairs, self._weights):
+                # batches() closes them, but an error may come first.
+                weakref.finalize(self, file.close)
+            survey = self._read(options, progress)
         self._check_weights(survey, plain=plain)
         self._check_rows(survey, options)
+        self._n_edges = survey.edges
 
-    def _blocks(self, progress: Progress) -> Iterator[tuple[Rows, np.ndarray, np.ndarray]]:
-        """Yield rows of edges, their nodes, and which have a cell for the weight."""
+    def _read(self, options: Options, progress: Progress) -> _Survey:
+        layout, survey = self._layout, _Survey()
+        known, waiting = pa.nulls(0, pa.large_string()), list[pa.Array]()
+        for file in (self._pairs, self._weights):
+            file.truncate(file.seek(0))
+        for block in read_rows(self.source, layout.separator, progress, skip=layout.skip):
+            rows = self._edges(block, survey)
+            ends = rows.take((rows.first[:, None] + layout.columns[:2]).ravel())
+            if not (filled := as_numpy(compute.binary_length(ends)) > 0).all():
+                rows.refuse(~(filled[::2] & filled[1::2]), "has an empty label. Mend it.")
+            waiting.append(ends.cast(pa.large_string()))
+            # The known labels are hashed anew each time, so many new cells share that cost.
+            if sum(map(len, waiting)) >= 8 * len(known):
+                known, waiting = self._number(known, waiting, survey), []
+            weighted = (rows.widths > layout.columns[-1]) & (len(layout.columns) > 2)
+            heavy, weights = rows[weighted], np.ones(len(rows))
+            cells = heavy.first + layout.columns[-1]
+            if options.decimal is None and len(cells):
+                survey.note_marks(heavy, heavy.take(cells), layout.separator)
+                if self._decimal == "." and "," in map(proven_mark, survey.marks):
+                    self._decimal = self._decimal_mark(survey)
+                    return self._read(options, progress)
+            weights[weighted] = heavy.weights(cells, self._decimal)
+            self._weights.write(weights.data)
+            survey.edges, survey.weighted = survey.edges + len(rows), survey.weighted + len(heavy)
+            survey.bare_line = survey.bare_line or _first(rows.lines[~weighted])
+        self.labels: list[str] = self._number(known, waiting, survey).to_pylist()
+        self._decimal = options.decimal or self._decimal_mark(survey)
+        if other := set("".join(survey.marks)) & {".", ","} - {self._decimal}:
+            mark = other.pop()
+            self.source.notify(f"{self.source.path}: took {mark!r} for a mark between thousands.")
+        return survey
+
+    def _number(self, known: pa.Array, cells: list[pa.Array], survey: _Survey) -> pa.Array:
+        """Store the cells' numbers, which go by first use, and return all labels so far."""
+        encoded = compute.dictionary_encode(pa.concat_arrays([known, *cells]))
+        numbers = as_numpy(encoded.indices)[len(known) :]
+        survey.first_uses += int(np.count_nonzero(numbers < 2))
+        self._pairs.write(numbers.data)
+        return encoded.dictionary
+
+    def _edges(self, block: Rows, survey: _Survey) -> Rows:
+        """Return the rows that are edges, without comments and repeats of the header."""
+        layout, comments = self._layout, block.marked.copy()
+        for i in np.flatnonzero(comments).tolist():
+            cells, line = block.row(i), int(block.lines[i])
+            tight = bool(cells[0][1:2].strip())
+            comments[i] = not (tight and self._is_edge(cells, line))
+            if tight and comments[i] and layout.header is None:
+                survey.tight_comment_line = survey.tight_comment_line or line
+        # A fence is left over when the list was pasted from Markdown.
+        for i in np.flatnonzero(block.widths == 1).tolist():
+            comments[i] |= block.row(i)[0].startswith("```")
+        rows = block[~comments]
+        survey.first_line = survey.first_line or _first(rows.lines)
+        late = block.lines[comments & (block.lines > (layout.skip or survey.first_line or np.inf))]
+        survey.comment_line = survey.comment_line or _first(late)
+        rows.refuse(
+            rows.widths <= max(layout.columns[:2]), "is not an edge, which needs two labels."
+        )
+        rows.refuse(
+            rows.widths > layout.width,
+            f"has more than {layout.width} cells. Put quotation marks around a cell that holds "
+            "the separator, or pass --separator.",
+        )
+        return self._without_headers(rows)
+
+    def _is_edge(self, cells: list[str], line: int) -> bool:
+        """Whether a row that begins like a comment, as a hashtag does, is an edge all the same."""
         layout = self._layout
-        ends = np.array(layout.columns[:2])
-        for rows in read_rows(self.source, layout.separator, progress, skip=layout.skip):
-            rows.refuse(rows.widths <= ends.max(), "is not an edge, which needs two labels.")
-            rows.refuse(
-                rows.widths > layout.width,
-                f"has more than {layout.width} cells. Put quotation marks around a cell that holds "
-                "the separator, or pass --separator.",
+        if not max(layout.columns[:2]) < len(cells) <= layout.width:
+            return False
+        weights = [
+            cells[at] if at < len(cells) else "?"
+            for at in layout.columns[2:]
+            if at < layout.usual_width
+        ]
+        if any(any_number(weight) is None for weight in weights):
+            return False
+        hashtag = re.fullmatch(r"#[^\W\d]\w*", cells[0]) and not names_ends(cells)
+        if layout.header is None and layout.separator in ",;" and hashtag:
+            raise self.source.error(
+                line,
+                "may be a comment or an edge. Put a header such as source,target above the edges, "
+                "or a space after the mark of a comment.",
             )
-            rows = self._without_headers(rows)
-            cells = np.column_stack([rows.first + column for column in ends])
-            sizes = rows.sizes(cells)
-            rows.refuse((sizes[:, 0] == 0) | (sizes[:, 1] == 0), "has an empty label. Mend it.")
-            nodes = self._numbers.number(rows, cells.ravel()).reshape(-1, 2)
-            yield rows, nodes, (rows.widths > layout.columns[-1]) & (len(layout.columns) > 2)
+        return layout.header is not None
 
     def _without_headers(self, rows: Rows) -> Rows:
         """Drop the repeats of the header that joining files leaves."""
-        header, ends = self._layout.header, self._layout.columns[:2]
-        if header is None or max(ends) >= len(header):
+        header, column = self._layout.header, self._layout.columns[0]
+        if header is None or column >= len(header):
             return rows
-        alike = np.arange(len(rows))
-        for column in ends:
-            name = header[column].encode()
-            alike = alike[rows.sizes(rows.first[alike] + column) == len(name)]
-            for place, byte in enumerate(name):
-                if not len(alike):
-                    return rows
-                alike = alike[rows.text[rows.ends[rows.first[alike] + column] + place] == byte]
-        names = list(map(column_name, header))
-        repeats = [i for i in alike.tolist() if list(map(column_name, rows.row(i))) == names]
+        alike = as_numpy(compute.starts_with(rows.take(rows.first + column), header[column]))
+        names, rows_alike = list(map(column_name, header)), np.flatnonzero(alike)
+        sizes = as_numpy(compute.utf8_length(rows.take(rows.first[rows_alike] + column)))
+        rows_alike = rows_alike[sizes == len(header[column])]
+        repeats = [i for i in rows_alike if list(map(column_name, rows.row(i))) == names]
         if not repeats:
             return rows
         self.source.notify(f"{self.source.path}: repeats its header; no repeat is read as an edge.")
@@ -99,9 +192,10 @@ class EdgeList:
 
     def _decimal_mark(self, survey: _Survey) -> str:
         try:
-            return decimal_mark(cell for cell, _ in survey.marks.values())
+            return decimal_mark([list(survey.marks)], self._layout.separator)
         except InputError as error:
-            raise self.source.error(survey.marks[max(survey.marks)][1], str(error)) from None
+            line = max(line for cell, line in survey.marks.items() if cell in str(error))
+            raise self.source.error(line, str(error)) from None
 
     def _check_weights(self, survey: _Survey, *, plain: bool) -> None:
         expected = survey.weighted or (not plain and len(self._layout.columns) > 2)
@@ -142,24 +236,22 @@ class EdgeList:
             options.header is None and self._layout.header is None and not survey.weighted
         )
         dense = survey.edges > 2 * len(self.labels)
-        if open_question and dense and not survey.first_labels_recur:
+        if open_question and dense and survey.first_uses <= 2:
             source.notify(
                 f"{source.path}, line {survey.first_line}: read as an edge, though its labels "
                 "never come again. Pass --header if it is one."
             )
 
     def batches(self, progress: Progress) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield pairs and their weights."""
-        count = 0
-        for rows, nodes, weighted in self._blocks(progress):
-            count, weights = count + len(rows), np.ones(len(rows))
-            if self._numbers.count > len(self.labels):
-                break
-            cells = rows.first[weighted] + self._layout.columns[-1]
-            weights[weighted] = read_weights(rows, cells, self._decimal)
-            yield nodes, weights
-        if (count, self._numbers.count) != (self._n_edges, len(self.labels)):
-            raise self.source.error(None, "changed while it was being read. Run again.")
+        """Yield pairs and their weights, once."""
+        with self._pairs as pairs, self._weights as weights:
+            pairs.seek(weights.seek(0))
+            for done in range(0, self._n_edges, _EDGES_A_BATCH):
+                progress(done / self._n_edges)
+                yield (
+                    np.fromfile(pairs, np.int32, 2 * _EDGES_A_BATCH).reshape(-1, 2),
+                    np.fromfile(weights, np.float64, _EDGES_A_BATCH),
+                )
 
     def _cells(self, texts: list[str]) -> list[str]:
         separator = self._layout.separator

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from thalweg._io import Source
 from thalweg.sparsify._edges import offsets
-from thalweg.sparsify._files._rows import Progress, Rows
+from thalweg.sparsify._files._rows import Progress, data_rows
 
 ROWS_A_WRITE = 2**15
 
@@ -56,11 +56,9 @@ def incidence_of(ranks: np.ndarray, nodes: np.ndarray, n_nodes: int) -> sparse.c
     return sparse.csr_array(entries, shape=(len(ranks), n_nodes))
 
 
-def read_sizes(
-    blocks: Iterator[Rows], source: Source, counts: range, form: str
-) -> tuple[int, list[int]]:
+def read_sizes(source: Source, counts: range, form: str) -> tuple[int, list[int]]:
     """Return the line and the whole numbers of the first row, which says how large a file is."""
-    rows = next((rows for rows in blocks if len(rows)), None)
+    rows = next((rows for rows in data_rows(source) if len(rows)), None)
     if rows is None:
         raise source.error(None, f"has no header. It must begin with {form}.")
     cells, line = rows.row(0), int(rows.lines[0])

@@ -9,8 +9,7 @@ from scipy import sparse
 from thalweg._io import Source
 from thalweg.sparsify._edges import offsets
 from thalweg.sparsify._files._format import ROWS_A_WRITE, incidence_of, read_sizes, spelled
-from thalweg.sparsify._files._numbers import read_nodes, read_weights
-from thalweg.sparsify._files._rows import BLANKS, Progress, Rows, read_rows
+from thalweg.sparsify._files._rows import Progress, Rows, data_rows
 
 
 class HMetis:
@@ -18,7 +17,7 @@ class HMetis:
 
     def __init__(self, source: Source) -> None:
         form = "the numbers of hyperedges and of nodes, and perhaps a code"
-        self._line, sizes = read_sizes(read_rows(source, BLANKS), source, range(2, 4), form)
+        self._line, sizes = read_sizes(source, range(2, 4), form)
         self._n_edges, n_nodes, code = [*sizes, 0][:3]
         if code not in (0, 1, 10, 11):
             raise source.error(self._line, f"the code must be 1, 10 or 11, and is {code}.")
@@ -29,15 +28,15 @@ class HMetis:
     def batches(self, progress: Progress) -> Iterator[tuple[sparse.csr_array, np.ndarray | None]]:
         """Yield incidence matrices and their weights."""
         left, self._node_weights = self._n_edges, []
-        for block in read_rows(self.source, BLANKS, progress, skip=self._line):
+        for block in data_rows(self.source, progress, skip=self._line):
             rows, ranks = block[:left], block.widths[:left] - self._weighted
             rows.refuse(ranks == 0, "has a weight and no nodes. Does the header count too many?")
             starts = offsets(ranks)
             cells = np.arange(starts[-1]) + np.repeat(
                 rows.first + self._weighted - starts[:-1], ranks
             )
-            nodes = read_nodes(rows, cells, len(self.labels))
-            weights = read_weights(rows, rows.first) if self._weighted else None
+            nodes = rows.nodes(cells, len(self.labels))
+            weights = rows.weights(rows.first) if self._weighted else None
             self._take_node_weights(block[left:])
             left -= len(rows)
             yield incidence_of(ranks, nodes, len(self.labels)), weights
@@ -49,8 +48,8 @@ class HMetis:
         room = self._n_node_weights - len(self._node_weights)
         rows.refuse(np.arange(len(rows)) >= room, "is beyond the lines that the header counts.")
         rows.refuse(rows.widths != 1, "is not one node's weight. Does the header count too few?")
-        read_weights(rows, rows.first)
-        self._node_weights += map(rows.cell, rows.first)
+        rows.weights(rows.first)
+        self._node_weights += rows.take(rows.first).to_pylist()
 
     def lines(self, edges: sparse.csr_array, weights: np.ndarray) -> Iterator[str]:
         """Yield the hyperedges with their weights, and the node weights that were read."""

@@ -9,8 +9,7 @@ from scipy.io import mmwrite
 
 from thalweg._io import Source
 from thalweg.sparsify._files._format import read_sizes
-from thalweg.sparsify._files._numbers import read_nodes, read_weights
-from thalweg.sparsify._files._rows import BLANKS, Progress, read_rows
+from thalweg.sparsify._files._rows import Progress, data_rows
 
 BANNER = "%%matrixmarket"
 
@@ -23,7 +22,7 @@ class MatrixMarket:
         if (
             words[:3] != [BANNER, "matrix", "coordinate"]
             or len(words) != 5
-            or words[3] not in ("real", "double", "integer", "pattern")
+            or words[3] not in ("real", "double", "integer", "unsigned-integer", "pattern")
             or words[4] not in ("general", "symmetric")
         ):
             raise source.error(
@@ -37,7 +36,7 @@ class MatrixMarket:
             words[4] == "general",
         )
         form = "the numbers of rows, columns and entries"
-        self._line, sizes = read_sizes(read_rows(source, BLANKS), source, range(3, 4), form)
+        self._line, sizes = read_sizes(source, range(3, 4), form)
         n_nodes, columns, self._entries = sizes
         if n_nodes != columns:
             raise source.error(self._line, f"is {n_nodes} by {columns}, but a graph's is square.")
@@ -46,14 +45,14 @@ class MatrixMarket:
     def batches(self, progress: Progress) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield pairs and their weights."""
         left, width, above, below = self._entries, 2 if self._pattern else 3, False, False
-        for rows in read_rows(self.source, BLANKS, progress, skip=self._line):
+        for rows in data_rows(self.source, progress, skip=self._line):
             rows.refuse(rows.widths != width, f"is not an entry, which has {width} numbers here.")
             rows[left:].refuse(
                 np.ones(len(rows[left:])), f"is beyond the header's {self._entries} entries."
             )
             cells = (rows.first[:, None] + np.arange(2)).ravel()
-            pairs = read_nodes(rows, cells, len(self.labels)).reshape(-1, 2)
-            weights = np.ones(len(rows)) if self._pattern else read_weights(rows, rows.first + 2)
+            pairs = rows.nodes(cells, len(self.labels)).reshape(-1, 2)
+            weights = np.ones(len(rows)) if self._pattern else rows.weights(rows.first + 2)
             above |= bool((pairs[:, 0] < pairs[:, 1]).any())
             below |= bool((pairs[:, 0] > pairs[:, 1]).any())
             left -= len(rows)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from thalweg._checks import check_choice
-from thalweg._io import PACKERS, Source
+from thalweg._io import Source, unpacked_suffix
 from thalweg.errors import InputError
 from thalweg.sparsify._files._edge_list import EdgeList
 from thalweg.sparsify._files._format import GraphFile, Options
@@ -22,16 +22,13 @@ _SUFFIXES |= {".mm": "mtx", ".json": "hif"}
 
 def format_by_name(path: Path) -> str | None:
     """Return the format that a file's name stands for, if any."""
-    name = Path(path.stem) if path.suffix.lower() in PACKERS else path
-    return _SUFFIXES.get(name.suffix.lower())
+    return _SUFFIXES.get(unpacked_suffix(path))
 
 
 def find_format(source: Source, given: str | None) -> str:
     """Return the format that is given, or else the one that the file or its name shows."""
     if source.path.exists() and not (source.path.is_file() or source.path.is_dir()):
-        raise source.error(
-            None, "is a pipe or a device, which cannot be read twice. Save it first."
-        )
+        raise source.error(None, "is a pipe or a device, which can be read only once. Save it.")
     if given is not None:
         name = _ALIASES.get(str(given).lower(), str(given).lower())
         check_choice("format", name, FORMATS)
