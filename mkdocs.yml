@@ -58,6 +58,7 @@ nav:
       - Installing: install.md
       - Fine-tuning: finetune.md
       - Training data: data.md
+      - Models: models.md
       - Several machines: machines.md
       - Fair comparison: compare.md
       - Checking the papers: verify.md

@@ -2,6 +2,7 @@
 
 The wheel and the git URL each get a clean environment with no extra. The second then gets the
 extras one at a time, each by the command that its error gives. The URL installs the last commit.
+The wheel's is set back to transformers 4, which must read the fine-tuned model as 5 does.
 """
 
 import json
@@ -33,6 +34,18 @@ USES = {
 }
 # thalweg takes these libraries' objects and never imports them, so no error names the extra.
 HOSTS = {"graph": "networkx", "diffusion": "diffusers"}
+# What llama.cpp's converter and many servers have.
+OLDER_TRANSFORMERS = "transformers==4.57.*"
+READ_MODEL = """
+import json, torch, transformers
+tokenizer = transformers.AutoTokenizer.from_pretrained("tuned")
+model = transformers.AutoModelForCausalLM.from_pretrained("tuned", dtype=torch.float32)
+chat = [{"role": "user", "content": "Double 21,  s'il vous pla\u00eet.\\n" * 8}]
+ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+logits = model(torch.tensor([ids])).logits[0, -1].tolist()
+stops = model.generation_config.eos_token_id
+print(json.dumps(dict(version=transformers.__version__, ids=ids, stops=stops, logits=logits)))
+"""
 
 
 class Environment:
@@ -79,6 +92,20 @@ def use(environment: Environment) -> None:
         sys.exit("The loss must fall, and every claim must be tested.")
 
 
+def read_with_older_transformers(environment: Environment) -> None:
+    """See transformers 4 get the same tokens and logits from the result as the pinned version."""
+    new = json.loads(environment.run("python", "-c", READ_MODEL))
+    environment.run("pip", "uninstall", "--yes", "thalweg")
+    environment.run("pip", "install", "--no-compile", OLDER_TRANSFORMERS)
+    old = json.loads(environment.run("python", "-c", READ_MODEL))
+    gap = max(abs(a - b) for a, b in zip(old["logits"], new["logits"], strict=True))
+    print(f"transformers {old['version']} and {new['version']}: logits {gap:.1e} apart", flush=True)
+    if old["version"] == new["version"]:
+        sys.exit("The older transformers was not installed.")
+    if gap > 1e-3 or (old["ids"], old["stops"]) != (new["ids"], new["stops"]):
+        sys.exit("Both must read the same tokens, stop tokens and logits from the result.")
+
+
 def add_extras(environment: Environment) -> None:
     """See each use fail with an install command, run that command, and see the use work."""
     for extra, code in USES.items():
@@ -107,7 +134,8 @@ def main() -> None:
             environment = Environment(scratch / kind)
             environment.install(str(source))
             use(environment)
-        add_extras(environment)
+            last = read_with_older_transformers if kind == "wheel" else add_extras
+            last(environment)
 
 
 if __name__ == "__main__":

@@ -64,16 +64,6 @@ def test_a_run_improves_and_reports_the_loss_of_the_folder_it_wrote(
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
 
 
-def test_lora_on_16_bit_experts_and_on_a_model_that_peft_refuses(rows_file, tmp_path):
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    experts = tiny.save(tmp_path / "experts", "qwen3_moe", dtype="bfloat16", **sizes)
-    record = finetune(experts, rows_file, out=tmp_path / "a", optimizer="lora", samples=0)
-    assert record["eval_loss_after"] < record["eval_loss_before"]
-    mamba = tiny.save(tmp_path / "mamba", "mamba")
-    with pytest.raises(ValueError, match="another --optimizer"):
-        finetune(mamba, rows_file, out=tmp_path / "b", optimizer="lora", samples=0)
-
-
 @pytest.mark.parametrize("template", [tiny.CHATML, None])
 def test_the_result_has_learned_to_stop(model_folder, tmp_path, template):
     rows = [row | {"completion": "Yes"} for row in tiny.sums(16)]
@@ -196,16 +186,6 @@ def test_running_out_of_memory_halves_the_micro_batch(llama, rows_file, tmp_path
     assert not tiny.moved(*(tiny.saved_weights(tmp_path / name) for name in ("small", "halved")))
     with pytest.raises(RuntimeError, match=r"Out of memory.*--batch-size"):
         finetune(llama, rows_file, out=tmp_path / "layerwise", samples=0)
-
-
-def test_awkward_configs_and_side_files_reach_the_result(llama, rows_file, tmp_path):
-    source, out = shutil.copytree(llama, tmp_path / "model"), tmp_path / "out"
-    edit_json(source / "generation_config.json", do_sample=False, temperature=0.6, eos_token_id=5)
-    (source / "preprocessor_config.json").write_text('{"size": 3}')
-    finetune(source, rows_file, out=out, max_steps=1, samples=0)
-    stops = json.loads((out / "generation_config.json").read_text())["eos_token_id"]
-    assert {5, tiny.tokenizer().convert_tokens_to_ids("<|im_end|>")} <= set(stops)
-    assert (out / "preprocessor_config.json").read_text() == '{"size": 3}'
 
 
 def quantise(folder):

@@ -13,7 +13,7 @@ def option(text: str, metavar: str | None = None) -> Any:
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Model = Annotated[str, Argument(help="A hub name or a folder.")]
 MaxLength = Annotated[
-    int | None, option("Tokens a row. [default: enough for 99% of rows; text: 1024]", "N")
+    int | None, option("Tokens a row. [default: the longest row; text: 1024]", "N")
 ]
 Embeddings = Annotated[bool, option("Train the embeddings, final norm and head.")]
 LoraRank = Annotated[int, option("For lora: the adapters' rank.", "N")]

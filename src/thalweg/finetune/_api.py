@@ -71,7 +71,7 @@ def finetune(
         max_batch_size: The largest batch under ``seesaw``. None is 4 times ``batch_size``.
         plan: A file of :class:`thalweg.batching.Plan`, which sets each step's rows and share of
             ``lr``, and so the run's length.
-        max_length: Tokens a row. None is enough for 99% of the rows, or 1,024 for text.
+        max_length: Tokens a row. None is the longest row within the model's limit; text: 1,024.
         eval_data: Held-out rows from a file of their own.
         eval_rows: How many rows to hold out. None is 2%, from 4 to 256; 0 is none.
         embeddings: Whether to train the embeddings, the final norm and the head. LoRA never does.

@@ -133,7 +133,7 @@ class _Run:
         after = self._score(model, data.held_out, sampler, trained=True)
         if after["general_loss"] is None and plan["before"]["general_loss"] is not None:
             raise TrainingError("The run diverged. Start again with --force and a lower --lr.")
-        team.run_on_main(lambda: write_weights(folder.result, model))
+        team.run_on_main(lambda: write_weights(folder.result, model, self.settings, self.notify))
         loop.update_totals()
         used = dataclasses.asdict(settings) | {
             "micro_batch_size": learner.micro_batch_size,
@@ -161,9 +161,7 @@ class _Run:
         tokenizer, stops = self.info.tokenizer, plan["data"]["stop_ids"]
         tokenizer.chat_template = plan["chat_template"]
         result = place / self.folder.result.name
-        self.team.run_on_main(
-            lambda: write_side_files(result, model, tokenizer, stops, settings, self.notify)
-        )
+        self.team.run_on_main(lambda: write_side_files(result, model, tokenizer, stops, settings))
         return model
 
     def _begin(

@@ -34,6 +34,10 @@ class Prepared:
     held_out: Rows | Pairs
     summary: dict[str, Any]
 
+    def trained_ids(self) -> set[int]:
+        """Return the ids of the tokens that some row trains."""
+        return sides(self.train)[0].trained_ids()
+
 
 def prepare(
     settings: FinetuneConfig,

@@ -72,6 +72,14 @@ class Rows:
         start, length = int(self.index["start"][number]), int(self.index["length"][number])
         return np.array(np.memmap(self._path, TOKEN, "r", start * TOKEN.itemsize, (length,)))
 
+    def trained_ids(self) -> set[int]:
+        """Return the ids that are trained anywhere in the token file."""
+        found: set[int] = set()
+        with self._path.open("rb") as file:
+            while len(part := np.fromfile(file, TOKEN, count=2**20)):
+                found.update(np.flatnonzero(np.bincount(part[part >= 0])).tolist())
+        return found
+
     def take(self, which: np.ndarray | slice) -> "Rows":
         """Return some of these rows."""
         return Rows(self._path.parent, self.index[which])

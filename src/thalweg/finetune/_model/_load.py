@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import hashlib
+import json
 import math
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,13 +13,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from thalweg._io import Source
 from thalweg.errors import InputError
 from thalweg.finetune._config import DTYPES, FinetuneConfig
+from thalweg.finetune._model._source import fetch, refuse_pointers
 from thalweg.finetune._notices import Notices
-from thalweg.lm import causal_lm_loss
+from thalweg.lm import causal_lm_logps
+
+# The parts of a multimodal model that only images, video or sound pass through.
+_OTHER_SENSES = re.compile(
+    r"(vision|visual|audio|image|video|high_res|multi_modal|aligner|connector|merger|projector)(_|$)"
+)
 
 
 @dataclass(frozen=True)
@@ -59,10 +75,15 @@ def inspect_model(settings: FinetuneConfig) -> ModelInfo:
     """Read everything but the weights, and refuse a model that cannot be trained."""
     name, trust = settings.model, {"trust_remote_code": settings.trust_remote_code}
     path = Path(name)
+    # transformers would put the adapter on top, whether or not it is merged already.
+    if path.is_dir() and fetch(name, "adapter_config.json"):
+        raise _adapter_error(name)
     if (path.exists() or name.startswith((".", "/"))) and not (path / "config.json").is_file():
         raise InputError(f"{name}: is not a folder with a config.json. Give one, or a hub name.")
     with _loading(name, "the model's configuration"):
         config = AutoConfig.from_pretrained(name, **trust)
+    if not path.is_dir() and fetch(name, "adapter_config.json"):
+        raise _adapter_error(name)
     if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
         raise InputError(
             f"{name}: is a quantised checkpoint (quantization_config in config.json), whose "
@@ -72,11 +93,15 @@ def inspect_model(settings: FinetuneConfig) -> ModelInfo:
         raise InputError(f"{name}: is an encoder-decoder; only causal language models are trained.")
     stored = str(getattr(config, "dtype", None)).removeprefix("torch.")
     with _loading(name, "it as a causal language model"), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), **trust)
+        skeleton = _auto_class(config).from_config(copy.deepcopy(config), **trust)
+        _keep_language_model(skeleton)
     with _loading(name, "the tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(name, **trust)
         if _is_blank(tokenizer):
             raise InputError(f"{name}: has no tokenizer files. Save the tokenizer beside it.")
+        # A multimodal model may keep its template with its processor alone.
+        if not tokenizer.chat_template and (file := fetch(name, "chat_template.json")):
+            tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
     _choose_template(tokenizer, settings.chat_template)
     dtype = settings.dtype or (stored if stored in DTYPES else None)
     stop_ids = [i for i in _stop_ids(name, config) if 0 <= i < len(tokenizer)]
@@ -85,6 +110,32 @@ def inspect_model(settings: FinetuneConfig) -> ModelInfo:
             raise InputError(f"{name}: names no end token. Set eos_token in its tokenizer.")
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stop_ids[0])
     return ModelInfo(config, tokenizer, skeleton, dtype, stop_ids)
+
+
+def _adapter_error(name: str) -> InputError:
+    return InputError(
+        f"{name}: holds an adapter (adapter_config.json). Merge it into its model with peft's "
+        "merge_and_unload, and save that in a new folder; or, if the weights here are merged "
+        "already, remove the adapter's files."
+    )
+
+
+def _auto_class(config: Any) -> Any:
+    """Return the class that loads a causal language model, or else a multimodal model with one."""
+    own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    causal = own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    multimodal = not causal and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if multimodal else AutoModelForCausalLM
+
+
+def _keep_language_model(model: Any) -> None:
+    """Take out what text does not pass through. The result gets those parts from the source."""
+    if model.config.get_text_config() is model.config:
+        return
+    for parent in (model, model.base_model):
+        for name, _ in list(parent.named_children()):
+            if _OTHER_SENSES.match(name):
+                setattr(parent, name, None)
 
 
 def _is_blank(tokenizer: Any) -> bool:
@@ -135,43 +186,62 @@ def load_model(
 ) -> Any:
     """Load the weights, with dropout off so that a step depends on its rows alone."""
     with _loading(settings.model, "the weights"):
-        model, found = AutoModelForCausalLM.from_pretrained(
+        refuse_pointers(settings.model)
+        model, found = _auto_class(info.config).from_pretrained(
             settings.model,
             dtype=getattr(torch, info.dtype) if info.dtype else "auto",
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
         )
-    if missing := sorted(found["missing_keys"]):
+    _keep_language_model(model)
+    if missing := sorted(model.state_dict().keys() & set(found["missing_keys"])):
         raise InputError(
             f"{settings.model}: the checkpoint lacks {len(missing)} of the model's weights, such "
             f"as {missing[0]}, which would start from noise. Use a causal language model's."
         )
-    if extra := sorted(found["unexpected_keys"]):
-        notify(
-            f"{len(extra)} tensors of the checkpoint, such as {extra[0]}, are not part of the "
-            "language model, and will not be in the result."
-        )
+    config = model.config.get_text_config()
+    if getattr(config, "output_router_logits", False):
+        # That loss averages over a micro-batch, padding included, so it would depend on the memory.
+        config.output_router_logits = False
+        notify("The router's auxiliary loss (output_router_logits) is not part of the training.")
+    if getattr(config, "rescale_every", 0):
+        config.rescale_every = 0  # Or RWKV would divide its weights in place, for inference.
     return model.to(device).eval()
 
 
 def check_passes(model: Any, name: str, notify: Notices) -> None:
     """Compare the lean pass with the stock one, and make sure that tokens cannot see ahead."""
     vocabulary = len(model.get_input_embeddings().weight)
-    ids = (torch.arange(8, device=model.device)[None] * 5 + 3) % vocabulary
+    ids = _some_tokens(model)
     labels, other = ids.clone(), ids.clone()
     labels[:, 4:], other[:, 4:] = -100, (ids[:, 4:] + 1) % vocabulary
     with torch.no_grad(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        first, second = (float(causal_lm_loss(model, row, labels)) for row in (ids, other))
+        first, second = (-float(causal_lm_logps(model, row, labels)) / 3 for row in (ids, other))
     for warning in caught:
         if issubclass(warning.category, UserWarning):
             notify(str(warning.message))
     if not math.isfinite(first):
         raise InputError(f"{name}: its loss is not finite before training. Try --dtype float32.")
+    if overflows_in_float16(model):
+        raise InputError(f"{name}: overflows when it runs in float16. Pass --dtype bfloat16.")
     # Rows are padded on the right with no mask, which is only right for a causal model.
     rough = not ids.is_cpu and model.dtype != torch.float32
     if abs(first - second) > (1e-2 if rough else 1e-5) * max(1.0, first):
         raise InputError(f"{name}: lets tokens see later ones, so it is not a causal model.")
+
+
+def _some_tokens(model: Any) -> torch.Tensor:
+    vocabulary = len(model.get_input_embeddings().weight)
+    return (torch.arange(8, device=model.device)[None] * 5 + 3) % vocabulary
+
+
+@torch.no_grad()
+def overflows_in_float16(model: Any) -> bool:
+    """Whether a float16 model fails as a server would run it, without our wider arithmetic."""
+    if model.dtype != torch.float16:
+        return False
+    return not model(input_ids=_some_tokens(model), use_cache=False).logits.isfinite().all()
 
 
 def source_identity(name: str) -> str:

@@ -1,13 +1,21 @@
-"""LoRA adapters through peft, merged into the weights at the end."""
+"""LoRA adapters, merged into the weights at the end: peft's on linear layers, ours on experts."""
 
+import math
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from thalweg._checks import import_extra
 from thalweg.errors import InputError
 from thalweg.optim._rounding import round_into
+
+# LoRA's alpha over its rank.
+_SCALE = 2
+# Their fused kernels read the weight of out_proj and never call it, so peft refuses it.
+_MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
+_EXPERT_ADAPTERS = "lora_experts"
 
 
 def import_peft() -> Any:
@@ -15,35 +23,119 @@ def import_peft() -> Any:
     return import_extra("peft", extra="lora", purpose="--optimizer lora")
 
 
-def add_adapters(model: Any, rank: int, seed: int) -> Any:
-    """Put float32 adapters on every linear layer but the head, in place; return peft's wrapper."""
-    peft, head = import_peft(), model.get_output_embeddings()
+class _ExpertAdapters(nn.Module):
+    """An adapter for each expert of a module that stacks its experts' matrices in 3D tensors.
+
+    While the module runs, each stack is shadowed by its sum with the adapters. That suits any way
+    of computing the experts, at the cost of a copy of them for each layer that keeps activations.
+    """
+
+    def __init__(self, experts: nn.Module, rank: int) -> None:
+        super().__init__()
+        self.left, self.right = nn.ParameterDict(), nn.ParameterDict()
+        for name, stack in _stacks(experts).items():
+            (count, rows, columns), bound = stack.shape, 1 / math.sqrt(stack.shape[2])
+            start = torch.empty(count, rank, columns).uniform_(-bound, bound)
+            self.left[name] = torch.zeros(count, rows, rank, device=stack.device)
+            self.right[name] = start.to(stack.device)
+        self._hooks = [
+            experts.register_forward_pre_hook(self._shadow),
+            experts.register_forward_hook(self._unshadow, always_call=True),
+        ]
+
+    def _shadow(self, experts: nn.Module, _: Any) -> None:
+        for name, stack in _stacks(experts).items():
+            factors = (self.left[name].to(stack.dtype), self.right[name].to(stack.dtype))
+            vars(experts)[name] = torch.baddbmm(stack, *factors, alpha=_SCALE).to(stack.dtype)
+
+    def _unshadow(self, experts: nn.Module, *_: Any) -> None:
+        for name in self.left:
+            vars(experts).pop(name, None)
+
+    def merge(self, experts: nn.Module, key: tuple[int, ...]) -> None:
+        """Add the adapters to the stacks, an expert at a time, and leave the module."""
+        for number, (name, stack) in enumerate(_stacks(experts).items()):
+            for index, matrix in enumerate(stack):
+                change = _SCALE * self.left[name][index].float() @ self.right[name][index].float()
+                _add(matrix, change, (*key, number, index))
+        for hook in self._hooks:
+            hook.remove()
+        delattr(experts, _EXPERT_ADAPTERS)
+
+
+def _stacks(module: nn.Module) -> dict[str, Tensor]:
+    if "Expert" not in type(module).__name__:
+        return {}
+    return {name: p for name, p in module.named_parameters(recurse=False) if p.ndim == 3}
+
+
+def _linear_layers(model: Any) -> dict[str, Any]:
+    """Return the layers that can take one of peft's adapters, by name."""
+    head, mamba = model.get_output_embeddings(), model.config.model_type in _MAMBAS
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if module is not head and _is_linear(module) and not (mamba and name.endswith("out_proj"))
+    }
+
+
+def _is_linear(module: nn.Module) -> bool:
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return isinstance(module, nn.Linear | Conv1D)
+    # A router may be a subclass that returns its choices.
+    try:
+        with torch.no_grad():
+            out = module(module.weight.new_zeros(2, module.in_features))
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return False
+    return isinstance(out, Tensor) and out.shape == (2, module.out_features)
+
+
+def count_adapter_weights(model: Any, rank: int) -> int:
+    """Return how many numbers :func:`add_adapters` would add. The model may be a skeleton."""
+    widths = [sum(layer.weight.shape) for layer in _linear_layers(model).values()]
+    stacks = (stack for module in model.modules() for stack in _stacks(module).values())
+    return rank * sum(widths + [len(stack) * sum(stack.shape[1:]) for stack in stacks])
+
+
+def add_adapters(model: Any, rank: int, seed: int, *, experts: bool = True) -> Any:
+    """Put float32 adapters on the linear layers and experts, in place; return peft's wrapper."""
+    peft, linear = import_peft(), _linear_layers(model)
     # By name: peft's "all-linear" also takes fused expert tensors, and fails on 16-bit ones.
-    modules = [(name, module) for name, module in model.named_modules() if module is not head]
-    linear = {name: m for name, m in modules if isinstance(m, torch.nn.Linear | Conv1D)}
     config = peft.LoraConfig(
         r=rank,
-        lora_alpha=2 * rank,
+        lora_alpha=_SCALE * rank,
         target_modules=list(linear),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         try:
-            return peft.get_peft_model(model, config).eval()
+            wrapper = peft.get_peft_model(model, config)
         except ValueError as error:
             raise InputError(
                 f"peft cannot put adapters on this model ({error}). Use another --optimizer."
             ) from error
+        for module in list(model.modules()):
+            if experts and _stacks(module):
+                module.add_module(_EXPERT_ADAPTERS, _ExpertAdapters(module, rank))
+    return wrapper.eval()
 
 
 @torch.no_grad()
 def merge_adapters(wrapper: Any, seed: int) -> None:
     """Add the adapters to the weights, and take them out of the model."""
-    for index, module in enumerate(wrapper.modules()):
+    for index, module in enumerate(list(wrapper.modules())):
         if isinstance(module, import_peft().tuners.lora.Linear) and module.weight.itemsize < 4:
-            # peft would round to nearest, which erases most of a small update.
-            exact = module.weight.float() + module.get_delta_weight("default")
-            round_into(module.weight, exact, (seed, index))
+            _add(module.weight, module.get_delta_weight("default"), (seed, index))
             module.lora_B["default"].weight.zero_()
+        elif adapters := dict(module.named_children()).get(_EXPERT_ADAPTERS):
+            adapters.merge(module, (seed, index))
     wrapper.merge_and_unload()
+
+
+def _add(weight: Tensor, change: Tensor, key: tuple[int, ...]) -> None:
+    if weight.itemsize < 4:  # Rounding to nearest, as peft does, erases most of a small update.
+        round_into(weight, weight.float() + change, key)
+    else:
+        weight += change

@@ -19,6 +19,7 @@ from thalweg.finetune._data._ramp import PlannedBatches, base_batch, read_plan, 
 from thalweg.finetune._data._store import Rows
 from thalweg.finetune._model._load import ModelInfo, check_passes, load_model, source_identity
 from thalweg.finetune._model._lora import import_peft
+from thalweg.finetune._model._tokens import separate_untrained_tokens
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._planner._memory import Footprint
 from thalweg.finetune._planner._recipe import (
@@ -138,6 +139,7 @@ class Outline:
         if shortfall := memory_shortfall(self.memory_bytes, device):
             raise InputError(shortfall)
         model = load_model(self.settings, info, device, notify)
+        separate_untrained_tokens(model, info.tokenizer, self.data.trained_ids(), notify)
         trim_heap_in_passes(model, self.footprint.heap_slack)
         check_passes(model, self.settings.model, notify)
         return model

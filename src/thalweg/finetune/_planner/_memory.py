@@ -14,6 +14,7 @@ import torch
 from thalweg._torch._layers import find_layers
 from thalweg.finetune._config import SIGN_OPTIMIZERS, FinetuneConfig
 from thalweg.finetune._model._load import ModelInfo
+from thalweg.finetune._model._lora import count_adapter_weights
 
 # What a step may take on top of the weights and the optimizer's state.
 _TARGET, _LEAST_BUDGET = 0.15, 32 * 2**20
@@ -70,7 +71,7 @@ class Footprint:
             state, saved = count * (stored + 8), count * (stored + 8)
             transient = 2 * table.numel() * 4
         else:
-            adapters = settings.lora_rank * sum(widths)
+            adapters = count_adapter_weights(model, settings.lora_rank)
             state, saved, transient = 16 * adapters, 12 * adapters, largest * computed
         source = getattr(info.config, "dtype", None)
         converted = isinstance(source, torch.dtype) and source.itemsize != stored

@@ -1,0 +1,152 @@
+"""The files of the checkpoint that a run starts from, read a piece of a tensor at a time."""
+
+import json
+import math
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import cached_file
+
+from thalweg.errors import InputError
+from thalweg.finetune._data._files import refuse_pointer
+
+# By their names in a safetensors header.
+STORED_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+# The elements of a tensor that are in memory at once.
+PIECE = 2**20
+# In the order in which transformers prefers them.
+_WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+# What servers and converters read beside the weights. Loading fetches only some of them.
+_SIDE_FILES = (
+    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+)
+_SIDE_PATTERNS = (
+    *("*.model", "tokenizer.model.*", "*.tiktoken", "vocab.txt"),
+    "additional_chat_templates/*.jinja",
+)
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """One tensor of a checkpoint. ``offset`` is its place in a safetensors file, else None."""
+
+    name: str
+    file: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int | None
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    def pieces(self) -> Iterator[Tensor]:
+        """Yield the flattened tensor in pieces. A mapped file would count as this process's."""
+        if self.offset is None:
+            yield from _unpickle(self.file, "cpu")[self.name].flatten().split(PIECE)
+            return
+        with self.file.open("rb") as file:
+            file.seek(self.offset)
+            for start in range(0, self.size, PIECE):
+                piece = torch.empty(min(PIECE, self.size - start), dtype=self.dtype)
+                if file.readinto(piece.view(torch.uint8).numpy().data) != piece.nbytes:
+                    raise InputError(f"{self.file}: is cut short. Download it again.")
+                yield piece
+
+
+def fetch(model: str, name: str) -> Path | None:
+    """Return one file of a folder or of a hub model, or None if it has no such file."""
+    if Path(model).is_dir():
+        return path if (path := Path(model, name)).is_file() else None
+    try:
+        found = cached_file(model, name)
+    except OSError:
+        return None
+    return Path(found) if found else None
+
+
+def source_folder(model: str) -> Path:
+    """Return the model's folder; for a hub model, the one in the cache."""
+    config = fetch(model, "config.json")
+    if config is None:
+        raise InputError(f"{model}: its config.json is gone. Restore it.")
+    return config.parent
+
+
+def side_files(model: str) -> dict[str, Path]:
+    """Return the configs, the tokenizer's files and any code of the model's own, by name."""
+    folder = source_folder(model)
+    files = {name: path for name in _SIDE_FILES if (path := fetch(model, name))}
+    configs = [path for name, path in files.items() if name.endswith("config.json")]
+    has_code = any(b'"auto_map"' in path.read_bytes() for path in configs)
+    for pattern in (*_SIDE_PATTERNS, *(["*.py"] if has_code else [])):
+        files |= {path.relative_to(folder).as_posix(): path for path in folder.glob(pattern)}
+    return files
+
+
+def weight_files(model: str) -> list[Path]:
+    """Return the files that transformers loads. Those of a hub model must have been fetched."""
+    folder = source_folder(model)
+    first = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
+    if first is None or first.suffix != ".json":
+        return [first] if first else []
+    shards = json.loads(first.read_bytes())["weight_map"].values()
+    return [folder / name for name in sorted(set(shards))]
+
+
+def refuse_pointers(model: str) -> None:
+    """Refuse a folder that was cloned without Git LFS."""
+    if Path(model).is_dir():
+        for path in weight_files(model):
+            refuse_pointer(path)
+
+
+def stored_tensors(model: str) -> list[StoredTensor]:
+    """Describe every tensor of the checkpoint, in the order of its files."""
+    tensors = {tensor.name: tensor for path in weight_files(model) for tensor in _describe(path)}
+    return list(tensors.values())
+
+
+def _describe(path: Path) -> list[StoredTensor]:
+    if path.suffix != ".safetensors":
+        tensors = (item for item in _unpickle(path, "meta").items() if isinstance(item[1], Tensor))
+        return [StoredTensor(name, path, t.dtype, tuple(t.shape), None) for name, t in tensors]
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    found = []
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        if entry["dtype"] not in STORED_TYPES:
+            raise InputError(f"{path}: {name} has the type {entry['dtype']}, which is not known.")
+        dtype, offset = STORED_TYPES[entry["dtype"]], start + entry["data_offsets"][0]
+        found.append(StoredTensor(name, path, dtype, tuple(entry["shape"]), offset))
+    return found
+
+
+def _unpickle(path: Path, device: str) -> dict[str, Any]:
+    mapped = device == "cpu" and zipfile.is_zipfile(path)
+    return torch.load(path, map_location=device, mmap=mapped, weights_only=True)
