@@ -40,6 +40,19 @@ def beside_ppo() -> str:
     return block(pole.caption(setting, "stable-baselines3", beside=[lander]), table(rows), goals)
 
 
+def real_server() -> str:
+    """What two small models made of CartPole, through llama.cpp."""
+    text, pictured = (load("mles_server", part) for part in ("programs", "pictures"))
+    models = text.named() | pictured.named()
+    shown = [key for key in text["rows"][0] if key not in ("", "stop_reason", "unbilled")]
+    rows = [{"": key} | {name: row[key] for name, row in models.items()} for key in shown]
+    setting = (
+        "llama.cpp's `llama-server` on loopback, with replies of at most 256 tokens. One search "
+        "each on CartPole-v1, from a program that pushes towards the pole's lean."
+    )
+    return block(text.caption(setting, "openai", beside=[pictured]), table(rows))
+
+
 def gain() -> str:
     """The README's cell."""
     return (

@@ -84,13 +84,13 @@ def test_a_killed_search_stays_under_its_cap_and_ends_as_an_unbroken_one(
     assert thalweg(*arguments, "--out", tmp_path / "whole").exit_code == 0
     assert len(server.calls) == 8
     server.billed, release = 0, threading.Event()
-    server.plan = lambda number: {"wait": release.wait} if number in (14, 15) else {}
+    server.plan = lambda number: {"wait": release.wait} if number in (10, 11) else {}
     command = processes.start(
         "-m", "thalweg", "evolve", *arguments, "--out", out := tmp_path / "out"
     )
 
     def two_in_flight():
-        return len(server.calls) == 16 and (out / "journal.jsonl").read_text().count('"reply"') == 6
+        return len(server.calls) == 12 and (out / "journal.jsonl").read_text().count('"reply"') == 2
 
     try:
         processes.wait_for(two_in_flight, command)
@@ -170,3 +170,12 @@ def test_bad_input_is_refused_before_anything_is_bought_or_lost(server, tmp_path
         assert (done.exit_code, done.stdout) == (2, "") and words in done.stderr, done.stderr
     assert "Pass --plain" in thalweg("LunarLander-v3", "--out", out, "--max-steps", 9).stderr
     assert not server.calls and [path.read_text() for path in out.iterdir()] == ["mine"]
+
+
+def test_wasted_replies_end_with_status_1_and_the_results_so_far(server, tmp_path, blank_plots):
+    server.plan = lambda number: {"text": None, "cut": True} if number else {}
+    options = [*paid(server), "--concurrency", 1, "--no-pictures", "--reasoning-effort", "low"]
+    done = thalweg(toys.LINE, "--out", tmp_path, *UNGUARDED, *options)
+    assert done.exit_code == 1 and "6, stopped by replies without a program" in done.stdout
+    assert "--max-tokens" in done.stderr and (tmp_path / "policy.py").exists()
+    assert [one["body"]["reasoning_effort"] for one in server.calls] == ["low"] * 6

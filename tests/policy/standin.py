@@ -36,8 +36,11 @@ class Handler(BaseHTTPRequestHandler):
             number = len(server.calls)
             server.calls.append({"path": self.path, "headers": self.headers, "body": body})
             plan = {"status": 200, "read": read, "written": REPLY_TOKENS} | server.plan(number)
-            # The worst that a provider could do: bill every call, also one that fails.
-            server.billed += Fraction(plan["read"] * PRICE[0] + plan["written"] * PRICE[1], 10**6)
+            plan |= server.quirk(body)
+            # The worst that a provider could do: bill every call that it did not turn away.
+            if plan["status"] in (200, 500, 502, 504, None) and not plan.get("free"):
+                tokens = plan["read"] * PRICE[0] + plan["written"] * PRICE[1]
+                server.billed += Fraction(tokens, 10**6)
         plan.get("wait", lambda: None)()
         if plan["status"] is None:
             return
@@ -45,18 +48,22 @@ class Handler(BaseHTTPRequestHandler):
         answer = {"/v1/chat/completions": _openai, "/v1/messages": _anthropic}[self.path](plan)
         if not plan.get("usage", True):
             del answer["usage"]
-        data = json.dumps(plan.get("answer", answer)).encode()
+        data, kind = json.dumps(plan.get("answer", answer)).encode(), "application/json"
+        if body.get("stream") and plan["status"] == 200 and "answer" not in plan:
+            data, kind = _stream(answer, plan), "text/event-stream"
+        data = plan.get("bytes", data)
         with contextlib.suppress(OSError):
             self.send_response(plan["status"])
-            self.send_header("content-type", "application/json")
-            self.send_header("content-length", str(len(data)))
+            self.send_header("content-type", kind)
+            self.send_header("content-length", str(len(data) + plan.get("missing", 0)))
             self.send_header("retry-after", "0")
             self.end_headers()
             self.wfile.write(data)
 
 
 def _error(plan):
-    return {"type": _ERRORS.get(plan["status"], "api_error"), "message": f"Refused, key {KEY}."}
+    message = plan.get("message", f"Refused, key {KEY}.")
+    return {"type": _ERRORS.get(plan["status"], "api_error"), "message": message}
 
 
 def _openai(plan):
@@ -85,8 +92,27 @@ def _anthropic(plan):
     }  # fmt: skip
 
 
+def _stream(message, plan):
+    """Anthropic's events. ``plan["ending"]`` takes the place of the two that close the message."""
+    opening, closing = message | {"content": [], "stop_reason": None}, {}
+    if "usage" in message:
+        opening["usage"] = message["usage"] | {"output_tokens": 1}
+        closing["usage"] = {"output_tokens": plan["written"]}
+    events = [{"type": "message_start", "message": opening}, {"type": "ping"}]
+    for index, block in enumerate(message["content"]):
+        kind, at = block["type"], {"index": index}
+        events.append({"type": "content_block_start", "content_block": block | {kind: ""}} | at)
+        for piece in (block[kind][:9], block[kind][9:]):
+            delta = {"type": f"{kind}_delta", kind: piece}
+            events.append({"type": "content_block_delta", "delta": delta} | at)
+        events.append({"type": "content_block_stop"} | at)
+    closing |= {"type": "message_delta", "delta": {"stop_reason": message["stop_reason"]}}
+    events += plan.get("ending", [closing, {"type": "message_stop"}])
+    return "".join(f"event: {one['type']}\ndata: {json.dumps(one)}\n\n" for one in events).encode()
+
+
 class StandIn(ThreadingHTTPServer):
-    """``plan(n)`` changes the nth answer, and ``write(prompt)`` gives its usual text."""
+    """``plan(n)`` and ``quirk(body)`` change an answer; ``write(prompt)`` gives its usual text."""
 
     request_queue_size = 64
 
@@ -94,6 +120,7 @@ class StandIn(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.lock, self.calls, self.billed = threading.Lock(), [], Fraction(0)
         self.plan, self.write = lambda number: {}, program_for
+        self.quirk = lambda body: {}
 
     def url(self, provider):
         return f"http://127.0.0.1:{self.server_port}" + "/v1" * (provider == "openai")

@@ -27,7 +27,7 @@ def make(provider, server):
 
 @pytest.fixture
 def search(make, tmp_path, scored, monkeypatch):
-    monkeypatch.setattr(_buyer, "PAUSES", (0, 0, 0, 0))
+    monkeypatch.setattr(_buyer, "PAUSES", (0,) * 7)
     proposer = make(max_tokens=200, image_tokens=1000)
     return lambda **options: Search(toys.line_task(), proposer, run_dir=tmp_path, **options)
 
@@ -38,18 +38,25 @@ def test_a_call_has_the_documented_form_and_costs_its_usage(provider, make, serv
     text = {"type": "text", "text": REQUEST.text}
     if provider == "openai":
         image = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{picture}"}}
-        content, limit = [text, image], "max_completion_tokens"
+        content, more = [text, image], {}
     else:
         source = {"type": "base64", "media_type": "image/png", "data": picture}
-        content, limit = [{"type": "image", "source": source}, text], "max_tokens"
+        content, more = [{"type": "image", "source": source}, text], {"stream": True}
     assert KEY in (call["headers"]["x-api-key"] or call["headers"]["authorization"])
     messages = [{"role": "user", "content": content}]
-    assert call["body"] == {"model": "stand-in", "messages": messages, limit: 4096}
+    assert call["body"] == {"model": "stand-in", "messages": messages, "max_tokens": 25000} | more
     assert reply.text.startswith("<idea>") and not reply.cut_off
     assert reply.cost == (2 * (50 + IMAGE_TOKENS) + 8 * REPLY_TOKENS) / 1e6
-    assert make().max_cost(REQUEST) == (2 * (180 + 64 + 40000) + 8 * 4096) / 1e6
+    assert make().max_cost(REQUEST) == (2 * (180 + 64 + 40000) + 8 * 25000) / 1e6
     make(options={"temperature": 1, "timeout": 60})(REQUEST)
     assert server.calls[1]["body"] == call["body"] | {"temperature": 1}
+    make(reasoning_effort="low")(REQUEST)
+    effort = (
+        {"reasoning_effort": "low"}
+        if provider == "openai"
+        else {"output_config": {"effort": "low"}}
+    )
+    assert server.calls[2]["body"] == call["body"] | effort
 
 
 def test_odd_answers_are_never_free_and_never_hold_the_key(make, server):
@@ -68,7 +75,11 @@ def test_options_that_would_break_the_cap_are_refused(make):
         with pytest.raises(ValueError, match="no bound"):
             make(options=options)
     assert make(options={"system": "x" * 999}).max_cost(REQUEST) > make().max_cost(REQUEST) + 0.001
-    for words, options in {"price": {"price": 1}, "client": {"client": "key"}}.items():
+    for words, options in {
+        "price": {"price": 1},
+        "client": {"client": "key"},
+        "reasoning_effort": {"reasoning_effort": "hard"},
+    }.items():
         with pytest.raises(ValueError, match=words):
             make(**options)
 

@@ -9,6 +9,8 @@ import pytest
 from tests.policy import toys
 from thalweg.policy import Reply, Search, _buyer
 
+PROGRAM = toys.fenced(toys.walker(1, 1))
+
 
 class RefusedError(Exception):
     def __init__(self, status_code):
@@ -31,7 +33,7 @@ class Priced:
 
 @pytest.fixture
 def run(tmp_path, scored, monkeypatch):
-    monkeypatch.setattr(_buyer, "PAUSES", (0, 0, 0, 0))
+    monkeypatch.setattr(_buyer, "PAUSES", (0,) * 7)
 
     def run(proposer, proposals=100, folder="run", **options):
         search = Search(toys.line_task(), proposer, run_dir=tmp_path / folder, **options)
@@ -45,7 +47,7 @@ def failing(status, times):
     def answer(number, request):
         if number < times:
             raise RefusedError(status)
-        return Reply("", cost=0.01)
+        return Reply(PROGRAM, cost=0.01)
 
     return Priced(answer)
 
@@ -53,7 +55,7 @@ def failing(status, times):
 def test_the_cap_stops_at_the_same_request_whatever_the_concurrency(run):
     def answer(number, request):
         time.sleep(random.random() / 500)
-        return Reply("", cost=(request.seed % 9 + 1) / 100)
+        return Reply(PROGRAM, cost=(request.seed % 9 + 1) / 100)
 
     one, many = (run(Priced(answer), folder=str(n), max_spend=1, concurrency=n) for n in (1, 8))
     assert one.stop_reason == many.stop_reason == "spend" and 0.9 < one.spent == many.spent <= 1
@@ -74,7 +76,7 @@ def test_under_concurrency_and_errors_the_cap_is_never_passed(run, tmp_path, see
         time.sleep(draw.random() / 500)
         if draw.random() < 0.3:
             raise RefusedError(draw.choice([429, 500, 529, 400]))
-        return Reply("", cost=draw.choice([0.02, 0.1]))
+        return Reply(PROGRAM, cost=draw.choice([0.02, 0.1]))
 
     proposer = Priced(answer)
     for _ in range(30):
@@ -88,7 +90,7 @@ def test_under_concurrency_and_errors_the_cap_is_never_passed(run, tmp_path, see
 
 
 def test_spend_survives_resuming_and_text_without_a_bill_costs_its_reservation(run):
-    proposer = Priced(lambda *_: "")
+    proposer = Priced(lambda *_: PROGRAM)
     assert run(proposer, max_spend=0.3).spent == 0.3 and len(proposer.calls) == 3
     assert run(proposer, max_spend=0.2).stop_reason == "spend" and len(proposer.calls) == 3
     done = run(proposer, 5, max_spend=0.5)
@@ -96,14 +98,20 @@ def test_spend_survives_resuming_and_text_without_a_bill_costs_its_reservation(r
 
 
 def test_each_retry_is_reserved_and_they_are_few(run):
-    assert run(failing(429, 2), 1, "a", max_spend=1).spent == 0.21
-    stopped = run(proposer := failing(503, 9), 1, "b", max_spend=0.25)
+    assert run(failing(500, 2), 1, "a", max_spend=1).spent == 0.21
+    stopped = run(proposer := failing(504, 9), 1, "b", max_spend=0.25)
     assert (stopped.stop_reason, stopped.spent, len(proposer.calls)) == ("spend", 0.2, 2)
-    for status, calls in ((500, 5), (404, 1)):
+    for status, calls, spent in (
+        (500, 5, 0.5),
+        (408, 5, 0.5),
+        (503, 5, 0),
+        (429, 8, 0),
+        (404, 1, 0),
+    ):
         with pytest.raises(RefusedError):
             run(proposer := failing(status, 9), 3, str(status), max_spend=1)
         assert len(proposer.calls) == calls
-        assert run(proposer, 0, str(status)).spent == calls / 10
+        assert run(proposer, 0, str(status)).spent == spent
 
 
 def test_a_bill_above_its_reservation_stops_the_search_and_is_counted(run, caplog):
@@ -116,33 +124,30 @@ def test_an_error_keeps_the_replies_that_were_in_flight(run):
     together = threading.Barrier(4, timeout=60)
 
     def answer(number, request):
-        if together.wait() == 0:
+        if number and together.wait() == 0:
             raise RefusedError(401)
         time.sleep(0.05)
-        return Reply("", cost=0.01)
+        return Reply(PROGRAM, cost=0.01)
 
     with pytest.raises(RefusedError):
-        run(Priced(answer), 4, concurrency=4)
-    assert run(again := failing(0, 0), 4).spent == 0.14 and len(again.calls) == 1
+        run(Priced(answer), 5, concurrency=4)
+    assert run(again := failing(0, 0), 5).spent == 0.05 and len(again.calls) == 1
 
 
 def test_after_ctrl_c_a_late_reply_does_not_reach_the_folder(tmp_path, scored):
     flying, release, threads = threading.Event(), threading.Event(), []
 
     def answer(number, request):
-        if request.seed == first.calls[0].seed:
-            flying.wait(60)
-        else:
+        if number:
             threads.append(threading.current_thread())
             flying.set()
             release.wait(60)
-        return Reply("", cost=0.01)
+        return Reply(PROGRAM, cost=0.01)
 
     def interrupt(candidate):
+        flying.wait(60)
         raise KeyboardInterrupt
 
-    first = failing(0, 0)
-    Search(toys.line_task(), first, run_dir=tmp_path / "first").run(1, report=False)
     search = Search(toys.line_task(), Priced(answer), run_dir=tmp_path / "run", concurrency=2)
     with pytest.raises(KeyboardInterrupt):
         search.run(2, on_candidate=interrupt)

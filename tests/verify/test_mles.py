@@ -36,6 +36,7 @@ def idle_tuning(monkeypatch):
 
 def name_a_model(monkeypatch, server, folder, **more):
     given = {"PROVIDER": "openai", "MODEL": "stand-in", "PRICE": "2 8", "DIR": folder}
+    given |= {"MAX_TOKENS": 4096}
     for name, value in (given | {"BASE_URL": server.url("openai")} | more).items():
         monkeypatch.setenv(f"THALWEG_MLES_{name}", str(value))
 

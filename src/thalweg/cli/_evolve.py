@@ -15,7 +15,11 @@ from thalweg.cli._terminal import print_fields, print_json, running
 
 _NOT_PASSED_ON = ("as_json", "seconds", "memory_mb", "isolation")
 _METHODS = {"search": "search with a model (MLES)", "tune": "tune (CMA-ES; not the paper's method)"}
-_STOPS = {"spend": "stopped by the cap", "target": "stopped at the target"}
+_STOPS = {
+    "spend": "stopped by the cap",
+    "target": "stopped at the target",
+    "no_code": "stopped by replies without a program",
+}
 
 
 def command(
@@ -37,7 +41,12 @@ def command(
     population: Annotated[int, option("Survivors, and replies a generation.", "N")] = 16,
     concurrency: Annotated[int, option("Calls in flight at once.", "N")] = 4,
     pictures: Annotated[bool, option("Show the model a parent's worst episode.")] = True,
-    max_tokens: Annotated[int, option("The longest reply.", "N")] = 4096,
+    max_tokens: Annotated[
+        int | None, option("The longest reply, with reasoning. [default: up to 25000]", "N")
+    ] = None,
+    reasoning_effort: Annotated[
+        str | None, option("low, medium, high and so on. [default: the model's]", "LEVEL")
+    ] = None,
     image_tokens: Annotated[int, option("The most that a picture counts as.", "N")] = 40000,
     episodes: Annotated[int | None, option("For tune: episodes. [default: 2000]", "N")] = None,
     target: Annotated[float | None, option("For tune: stop at this score.", "SCORE")] = None,
@@ -84,7 +93,7 @@ def command(
         print_json(result)
     else:
         print_fields(_summary(result, Path(out)))
-    if result["best"] is None:
+    if result["best"] is None or result["stop_reason"] == "no_code":
         raise Exit(1)
 
 

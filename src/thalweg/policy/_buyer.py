@@ -10,21 +10,28 @@ from typing import Any
 
 from thalweg._checks import check_number
 from thalweg.errors import InputError
+from thalweg.policy._failures import retries, status_of, was_free
 from thalweg.policy._history import History, money
-from thalweg.policy._messages import Reply, Request
+from thalweg.policy._messages import Reply, Request, find_code
 from thalweg.policy._task import LOG
 
 Proposer = Callable[[Request], str | Reply]
 # The seconds before each retry, unless the server names its own.
-PAUSES = (1.0, 2.0, 4.0, 8.0)
+PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 _LONGEST_PAUSE = 120.0
+# Replies in a row that were paid for or cut off and hold no program, after which buying stops.
+MOST_WASTED = 5
 
 
 class Buyer:
     """Buys replies into a history, in the order of their ids.
 
     A call that does not fit under the cap waits for those in flight to settle, so the cap stops a
-    search at the same request whatever the concurrency.
+    search at the same request whatever the concurrency. With a priced proposer, no other call
+    starts during the first, or during the first with a picture: their bills test the worst case.
+
+    Attributes:
+        stop_reason: Why a reply did not come: ``"spend"`` or ``"no_code"``.
     """
 
     def __init__(
@@ -35,7 +42,10 @@ class Buyer:
         self._state, self._turn = threading.Condition(), threading.Lock()
         self._queue: deque[tuple[int, Request]] = deque()
         self._flying: dict[int, Fraction] = {}
-        self._threads = 0
+        self._threads, self.stop_reason = 0, "spend"
+        self._wasted: list[Reply] = []
+        # Whether a request has pictures, for each kind that may go beside others.
+        self._tried = set() if hasattr(proposer, "max_cost") else {False, True}
         self._error: BaseException | None = None
         # Each goes further: no new request, no retry either, and nothing more into the journal.
         self._exhausted = self._halted = self._abandoned = False
@@ -91,32 +101,48 @@ class Buyer:
                 self._state.notify_all()
 
     def _buy_next(self) -> bool:
-        call = None
-        try:
-            with self._turn:
+        with contextlib.ExitStack() as turn:
+            turn.enter_context(self._turn)
+            try:
                 if not self._queue or self._exhausted:
                     return False
                 id, request = self._queue.popleft()
-                call = self._reserve(id, worst := self._worst_case(request), retry=False)
-            pauses = list(PAUSES)
-            while call is not None:
-                try:
-                    answer = self._proposer(request)
-                except Exception as error:
-                    if not pauses or not _passing(error):
-                        raise
-                    self._land(call)
-                    self._pause(error, pauses.pop(0))
-                    call = self._reserve(id, worst, retry=True)
-                else:
-                    self._settle(call, id, _as_reply(answer, worst), worst)
-                    return True
-        except BaseException as error:
-            with self._state:
-                self._error = self._error or error
-                self._halt()
+                call = self._reserve(id, request, worst := self._worst_case(request), retry=False)
+                if (kind := bool(request.images)) in self._tried:
+                    turn.close()
+                self._tried.add(kind)
+                return self._buy(call, id, request, worst)
+            except BaseException as error:
+                self._fail(error)
+                return False
+
+    def _buy(self, call: int | None, id: int, request: Request, worst: float) -> bool:
+        """Make a reserved call, and its retries; return whether a reply came."""
+        tries = 0
+        while call is not None:
+            try:
+                self._settle(call, id, _as_reply(self._proposer(request), worst), worst)
+                return True
+            except BaseException as error:
+                with self._state:
+                    if was_free(error) and not self._abandoned:
+                        self._history.release(call, id)
+                if tries >= retries(error):
+                    # Before the call lands, or one that waits for its room would start.
+                    self._fail(error)
+                    return False
+                failure = error
+            finally:
                 self._land(call)
+            self._pause(failure, PAUSES[tries])
+            tries += 1
+            call = self._reserve(id, request, worst, retry=True)
         return False
+
+    def _fail(self, error: BaseException) -> None:
+        with self._state:
+            self._error = self._error or error
+            self._halt()
 
     def _worst_case(self, request: Request) -> float:
         if (max_cost := getattr(self._proposer, "max_cost", None)) is None:
@@ -124,14 +150,20 @@ class Buyer:
         check_number("The proposer's max_cost", worst := max_cost(request))
         return float(worst)
 
-    def _reserve(self, id: int, worst: float, *, retry: bool) -> int | None:
+    def _reserve(self, id: int, request: Request, worst: float, *, retry: bool) -> int | None:
         with self._state:
             while not self._halted and (retry or not self._exhausted):
                 if self._cap is None or self._history.spent + money(worst) <= self._cap:
-                    call = self._history.reserve(id, worst)
+                    call = self._history.reserve(id, request.operator, worst)
                     self._flying[call] = money(worst)
                     return call
                 if not self._flying:
+                    if not self._exhausted:
+                        LOG.warning(
+                            "Stopping at the cap: the next call could cost %.4g, and %.4g is left. "
+                            "Raise --max-spend, or lower --max-tokens.",
+                            *(worst, max(0, self._cap - self._history.spent)),
+                        )
                     self._exhausted = True
                     self._state.notify_all()
                     break
@@ -145,16 +177,32 @@ class Buyer:
             if self._cap is not None and money(reply.cost) > money(worst):
                 LOG.warning(
                     "Stopping: a call was billed %g, above the %g reserved as its worst case, so "
-                    "the cap cannot be kept. Raise image_tokens, and check that the server obeys "
-                    "the limit on tokens.",
+                    "the cap cannot be kept. Raise --image-tokens, and check that the server "
+                    "obeys the limit on tokens.",
                     *(reply.cost, worst),
                 )
                 self._halt()
+            self._count_waste(reply)
             self._land(call)
 
-    def _land(self, call: int | None) -> None:
+    def _count_waste(self, reply: Reply) -> None:
+        if not reply.cut_off and find_code(reply.text):
+            self._wasted.clear()
+        elif reply.cut_off or reply.cost:
+            self._wasted.append(reply)
+        if len(self._wasted) >= MOST_WASTED and not self._halted:
+            LOG.warning(
+                "Stopping: %d replies in a row had no program, and %d of them were cut off. A "
+                "reasoning model can spend a whole reply on thought: raise --max-tokens, lower "
+                "--reasoning-effort, or try another model. The same command carries on.",
+                *(len(self._wasted), sum(one.cut_off for one in self._wasted)),
+            )
+            self.stop_reason = "no_code"
+            self._halt()
+
+    def _land(self, call: int) -> None:
         with self._state:
-            self._flying.pop(-1 if call is None else call, None)
+            self._flying.pop(call, None)
             self._state.notify_all()
 
     def _halt(self) -> None:
@@ -167,18 +215,10 @@ class Buyer:
             if (asked := float(error.response.headers["retry-after"])) >= 0:
                 seconds = min(asked, _LONGEST_PAUSE)
         # Not the error's text, which may quote a key.
-        cause = getattr(error, "status_code", None) or "no connection"
+        cause = status_of(error) or "no connection"
         LOG.info("A call failed (%s). Trying again in %g s.", cause, seconds)
         with self._state:
             self._state.wait_for(lambda: self._halted, seconds)
-
-
-def _passing(error: Exception) -> bool:
-    """Whether a later try may succeed: a rate limit, a server's fault or a lost connection."""
-    if isinstance(status := getattr(error, "status_code", None), int):
-        out_of_credit = getattr(error, "code", None) == "insufficient_quota"
-        return status >= 500 or (status == 429 and not out_of_credit)
-    return any(kind.__name__ == "APIConnectionError" for kind in type(error).__mro__)
 
 
 def _as_reply(answer: object, worst: float) -> Reply:

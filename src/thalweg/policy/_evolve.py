@@ -42,7 +42,8 @@ def evolve(
     population: int = 16,
     concurrency: int = 4,
     pictures: bool = True,
-    max_tokens: int = 4096,
+    max_tokens: int | None = None,
+    reasoning_effort: str | None = None,
     image_tokens: int = 40000,
     episodes: int | None = None,
     target: float | None = None,
@@ -76,7 +77,9 @@ def evolve(
         population: The survivors, and the size of a generation.
         concurrency: Calls in flight at once.
         pictures: Show the model a parent's worst episode.
-        max_tokens: The longest reply.
+        max_tokens: The longest reply, reasoning included. By default 25,000, or less if the model
+            cannot write that many.
+        reasoning_effort: How much a reasoning model thinks, such as ``"low"``.
         image_tokens: The most that a picture can count as.
         episodes: For ``tune``, the folder's total; 2,000 by default.
         target: For ``tune``, the training score at which to stop.
@@ -102,7 +105,7 @@ def evolve(
     """
     limits = check_limits(limits)
     paid: dict[str, Any] = {"model": model, "price": price, "max_spend": max_spend}
-    paid |= {"base_url": base_url}
+    paid |= {"base_url": base_url, "reasoning_effort": reasoning_effort}
     if provider is None:
         refuse_unused("needs --provider", **paid, proposals=proposals, description=description)
         total = _EPISODES if episodes is None else episodes

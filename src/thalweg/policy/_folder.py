@@ -39,6 +39,13 @@ def check_apart(folder: str | os.PathLike[str], source: Path) -> None:
         raise InputError(f"{source}: would be written over. Give --out another folder.")
 
 
+def _fixed(name: str, value: Any) -> Any:
+    """Return the part of a setting that a run must keep. Pictures may come and go with a model."""
+    if name == "operators" and isinstance(value, list):
+        return [str(operator).removesuffix("_m") for operator in value]
+    return value
+
+
 class RunFolder:
     """The folder of one task under fixed ``settings``.
 
@@ -119,7 +126,7 @@ class RunFolder:
         if not isinstance(then := header.get("identity"), dict):
             return "a damaged first line in its journal"
         for name, now in sorted(self._identity.items(), key=lambda item: item[0] != "method"):
-            if then.get(name) != now:
+            if _fixed(name, then.get(name)) != _fixed(name, now):
                 if name == "initial":
                     return "other programs to start from"
                 had = then.get(name)

@@ -3,9 +3,9 @@
 import dataclasses
 import json
 import math
-import operator
 import threading
 from fractions import Fraction
+from operator import index
 from typing import Any
 
 from thalweg._io import Journal
@@ -32,6 +32,7 @@ class History:
         rounds: The scores of a tuning's batches, by a digest of their programs and seeds.
         spent: All bills, and the reservation of each call that has none.
         unbilled: The reservations of those calls, by call.
+        operators: By id, the operator of the last request that was sent for it.
     """
 
     def __init__(self, journal: Journal | None = None) -> None:
@@ -43,6 +44,7 @@ class History:
         self.rounds: dict[str, list[float | None]] = {}
         self.spent = Fraction(0)
         self.unbilled: dict[int, Fraction] = {}
+        self.operators: dict[int, str] = {}
         self._journal, self._calls, self._lock = journal, 0, threading.RLock()
         for line, entry in journal.entries.items() if journal else ():
             try:
@@ -63,11 +65,16 @@ class History:
                 waiting += self.candidates[one].parents
         return [self.candidates[one] for one in sorted(found)]
 
-    def reserve(self, id: int, cost: float) -> int:
+    def reserve(self, id: int, operator: str, cost: float) -> int:
         """Put a call's worst case on the disk, and return the call's number."""
         with self._lock:
-            self._add(event="reserve", call=(call := self._calls), id=id, cost=cost)
+            call = self._calls
+            self._add(event="reserve", call=call, id=id, operator=operator, cost=cost)
         return call
+
+    def release(self, call: int, id: int) -> None:
+        """Replace the reservation of a call that cost nothing by one of zero."""
+        self._add(event="reserve", call=call, id=id, cost=0.0)
 
     def settle(self, call: int, id: int, reply: Reply) -> None:
         """Put a reply on the disk, and count its bill in place of the reservation."""
@@ -97,8 +104,10 @@ class History:
     def _apply(self, entry: dict[str, Any]) -> None:
         match entry:
             case {"event": "reserve", "call": int(call), "cost": cost} if cost >= 0:
+                self.spent += money(cost) - self.unbilled.get(call, 0)
                 self.unbilled[call] = money(cost)
-                self.spent += self.unbilled[call]
+                if isinstance(entry.get("operator"), str):
+                    self.operators[entry["id"]] = entry["operator"]
                 self._calls = max(self._calls, call + 1)
             case {"event": "reply", "call": int(call), "id": int(id), "cost": cost}:
                 self.replies[id] = Reply(entry["text"], cost=cost, cut_off=entry["cut_off"])
@@ -131,7 +140,7 @@ def _candidate(entry: dict[str, Any]) -> Candidate:
     if not all(isinstance(text, str) for text in texts):
         raise TypeError("not text")
     values = {field.name: entry[field.name] for field in dataclasses.fields(Candidate)}
-    values["parents"] = tuple(map(operator.index, entry["parents"]))
+    values["parents"] = tuple(map(index, entry["parents"]))
     values["score"] = _score(entry["score"])
     return Candidate(**values)
 

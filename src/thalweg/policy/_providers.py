@@ -5,14 +5,28 @@ import contextlib
 import json
 import os
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from thalweg._checks import check_choice, check_integer, check_number, import_extra
 from thalweg.errors import InputError, TrainingError
+from thalweg.policy._failures import (
+    CallError,
+    hint_for,
+    is_lost_connection,
+    refuses_limit_name,
+    refuses_limit_size,
+    refuses_pictures,
+    status_of,
+)
 from thalweg.policy._history import money
 from thalweg.policy._messages import Reply, Request
+from thalweg.policy._task import LOG
 
+# What OpenAI advises to leave for a reasoning model's thought and answer together.
+DEFAULT_MAX_TOKENS, _FEWEST_TOKENS = 25000, 1000
+_LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
 # Tokens for the roles and marks around a message.
 _FRAME = 64
 _OF_THE_CALL = ("timeout", "extra_headers", "extra_query")
@@ -23,19 +37,17 @@ _UNBOUNDED = (
 )  # fmt: skip
 # A shorter key is a placeholder for a local server, and may well be a word in a program.
 _SHORTEST_SECRET = 12
-_HINTS = {
-    400: "the model's name, and that it takes images (or pass --no-pictures)",
-    401: "the key",
-    403: "the key",
-    404: "the model's name and the base URL",
-    429: "the quota, or lower --concurrency",
-}
+# The SDKs' ten minutes are too few for a long reply that is not streamed.
+_SECONDS_A_CALL, _SECONDS_TO_CONNECT = 3600.0, 5.0
+_NO_MODEL = "The server's answer is not a model's. Check the base URL."
+_STREAM_STATUSES = {"overloaded_error": 529, "rate_limit_error": 429, "invalid_request_error": 400}
 
 
-class ModelProposer:
-    """What the two SDKs share: the options, the worst case and the bill."""
+class ModelProposer(ABC):
+    """What the two SDKs share: the options, the limit on tokens, the worst case and the bill."""
 
     _sdk: str
+    _efforts: tuple[str, ...] = ("low", "medium", "high", "xhigh", "max")
 
     def __init__(
         self,
@@ -43,8 +55,9 @@ class ModelProposer:
         *,
         client: Any,
         price: Sequence[float],
-        max_tokens: int = 4096,
+        max_tokens: int | None = None,
         image_tokens: int = 40000,
+        reasoning_effort: str | None = None,
         options: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(model, str) or not model:
@@ -53,20 +66,60 @@ class ModelProposer:
             raise InputError(f"price must be (input, output) per million tokens, got {price!r}.")
         for rate in price:
             check_number("Each price", rate)
+        self._may_shorten = max_tokens is None
+        max_tokens = DEFAULT_MAX_TOKENS if max_tokens is None else max_tokens
         check_integer("max_tokens", max_tokens, least=1)
+        if reasoning_effort is not None:
+            check_choice("reasoning_effort", reasoning_effort, list(self._efforts))
         check_integer("image_tokens", image_tokens, least=0)
         if not hasattr(client, "with_options") or type(client).__name__.startswith("Async"):
             raise InputError(f"client must be the SDK's plain client, got {type(client).__name__}.")
         self._body = dict(options or {})
         self._call = {name: self._body.pop(name) for name in _OF_THE_CALL if name in self._body}
         for name, value in self._body.items():
-            longer = name in ("max_tokens", "max_completion_tokens") and value != max_tokens
+            longer = name in _LIMIT_NAMES and value != max_tokens
             if name in _UNBOUNDED or longer:
                 raise InputError(f"options may not set {name}: a call's cost would have no bound.")
-        self.model, self.price = model, tuple(price)
+        self._body = {name: value for name, value in self._body.items() if name not in _LIMIT_NAMES}
+        self._limit_name = _LIMIT_NAMES[0]
+        self.model, self.price, self.reasoning_effort = model, tuple(price), reasoning_effort
         self.max_tokens, self.image_tokens = int(max_tokens), int(image_tokens)
         # The SDK's own retries would be calls that nobody reserved for.
         self._client = client.with_options(max_retries=0)
+
+    def __call__(self, request: Request) -> Reply:
+        """Buy one reply. A request that is refused for its limit on tokens is mended and resent."""
+        while True:
+            name, limit = self._limit_name, self.max_tokens
+            try:
+                return self._ask(request, {name: limit})
+            except json.JSONDecodeError as error:
+                raise CallError("The server's answer breaks off", 502, started=True) from error
+            except (sys.modules[self._sdk].APIError, CallError) as error:
+                if getattr(error, "started", False):
+                    raise
+                if self._mend_limit(error, name, limit):
+                    continue
+                if request.images and refuses_pictures(error):
+                    hint = "that the model takes images, or add --no-pictures"
+                    raise CallError(self._redact(str(error)), 400, hint=hint) from None
+                raise
+
+    @abstractmethod
+    def _ask(self, request: Request, limit: dict[str, int]) -> Reply:
+        """Make one call, with the limit on tokens under the name given."""
+
+    def _mend_limit(self, error: Exception, name: str, limit: int) -> bool:
+        """Change the limit's name or size as an error asks; return whether to send again."""
+        if self._may_shorten and refuses_limit_size(error) and limit // 2 >= _FEWEST_TOKENS:
+            # Only ever lower, so that the reservations of other calls still hold.
+            self.max_tokens = min(self.max_tokens, limit // 2)
+            LOG.info("The model cannot write %d tokens. Asking for %d.", limit, self.max_tokens)
+            return True
+        if self._sdk == "openai" and name == _LIMIT_NAMES[0] and refuses_limit_name(error):
+            self._limit_name = _LIMIT_NAMES[1]
+            return True
+        return False
 
     def max_cost(self, request: Request) -> float:
         """Return the most that a request can cost: no token is shorter than a byte."""
@@ -98,12 +151,19 @@ class OpenAIProposer(ModelProposer):
     max_tokens * output price``. Its cost is the usage that the server reports, or else that worst
     case. The SDK's retries are off, since :class:`Search` reserves for each of its own.
 
+    The limit is sent as ``max_tokens``, since Ollama and llama-cpp-python silently ignore
+    ``max_completion_tokens``. It is sent under that name once a server refuses the first, as
+    OpenAI's reasoning models do.
+
     Args:
         model: The model's name. For the operators with pictures, it must take images.
         client: An ``openai.OpenAI``. It is not changed.
         price: Of a million input tokens and a million output tokens. The cap rests on them.
-        max_tokens: The longest reply, reasoning included.
+        max_tokens: The longest reply, reasoning included. By default it is 25,000, and is halved
+            while the server refuses it as more than the model can write.
         image_tokens: The most that a picture can count as.
+        reasoning_effort: How much a reasoning model thinks: ``"none"``, ``"minimal"``, ``"low"``,
+            ``"medium"``, ``"high"``, ``"xhigh"`` or ``"max"``. By default the model's own.
         options: More fields of the request, such as ``{"temperature": 1}``; none is sent unasked.
 
     Raises:
@@ -111,22 +171,27 @@ class OpenAIProposer(ModelProposer):
     """
 
     _sdk = "openai"
+    _efforts = ("none", "minimal", *ModelProposer._efforts)
 
-    def __call__(self, request: Request) -> Reply:
-        """Make one call."""
+    def _ask(self, request: Request, limit: dict[str, int]) -> Reply:
         content: list[dict[str, Any]] = [{"type": "text", "text": request.text}]
         for image in request.images:
             address = f"data:image/png;base64,{base64.b64encode(image).decode()}"
             content.append({"type": "image_url", "image_url": {"url": address}})
+        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
         answer = self._client.chat.completions.create(
             model=self.model,
             messages=[{"role": "user", "content": content if request.images else request.text}],
-            max_completion_tokens=self.max_tokens,
-            extra_body=self._body,
+            extra_body=self._body | effort,
+            **limit,
             **self._call,
         )
-        choice = next(iter(_field(answer, "choices")), None)
+        choice = self._choice(answer)
         text = getattr(getattr(choice, "message", None), "content", None)
+        if isinstance(text, list):
+            # Mistral's reasoning models answer in parts, of which some are thought.
+            parts = (part for part in text if isinstance(part, dict) and part.get("type") == "text")
+            text = "".join(part.get("text") or "" for part in parts)
         usage = getattr(answer, "usage", None)
         read, written, total = (
             getattr(usage, f"{part}_tokens", None) for part in ("prompt", "completion", "total")
@@ -134,64 +199,105 @@ class OpenAIProposer(ModelProposer):
         if type(read) is int and type(written) is int and type(total) is int:
             # Some servers count reasoning in the total only.
             written = max(written, total - read)
-        cut = getattr(choice, "finish_reason", None) in ("length", "content_filter")
+        cut = getattr(choice, "finish_reason", None) in ("length", "model_length", "content_filter")
         return self._reply(request, text if isinstance(text, str) else "", read, written, cut)
+
+    def _choice(self, answer: Any) -> Any:
+        """Return the answer's choice, or raise the error that came with status 200 in its place."""
+        choices = getattr(answer, "choices", None)
+        choice = choices[0] if isinstance(choices, list) and choices else None
+        error = getattr(answer, "error", None) or getattr(choice, "error", None)
+        if error or getattr(choice, "finish_reason", None) == "error":
+            code = str(error.get("code")) if isinstance(error, dict) else ""
+            status = int(code) if code.isdecimal() and 400 <= int(code) < 600 else 502
+            text = self._redact(f"Error code: {status} - {error or 'the model stopped'}")
+            raise CallError(text, status, started=choice is not None)
+        # The SDK passes on whatever comes with status 200, such as a web page from a wrong address.
+        if not isinstance(choices, list):
+            raise InputError(_NO_MODEL)
+        return choice
 
 
 class AnthropicProposer(ModelProposer):
     """Asks through Anthropic's messages. ``client`` is an ``anthropic.Anthropic``.
 
-    The arguments, the worst case and the bill are those of :class:`OpenAIProposer`.
+    The arguments, the worst case and the bill are those of :class:`OpenAIProposer`, and
+    ``reasoning_effort`` begins at ``"low"``. Calls stream, as the SDK demands of long replies.
     """
 
     _sdk = "anthropic"
 
-    def __call__(self, request: Request) -> Reply:
-        """Make one call."""
+    def _ask(self, request: Request, limit: dict[str, int]) -> Reply:
         content: list[dict[str, Any]] = []
         for image in request.images:
             data = base64.b64encode(image).decode()
             source = {"type": "base64", "media_type": "image/png", "data": data}
             content.append({"type": "image", "source": source})
         content.append({"type": "text", "text": request.text})
-        answer = self._client.messages.create(
+        body = dict(self._body)
+        if self.reasoning_effort:
+            body["output_config"] = {
+                **body.get("output_config", {}),
+                "effort": self.reasoning_effort,
+            }
+        stream = self._client.messages.create(
             model=self.model,
             messages=[{"role": "user", "content": content}],
-            max_tokens=self.max_tokens,
-            extra_body=self._body,
+            stream=True,
+            extra_body=body,
+            **limit,
             **self._call,
         )
-        text = "".join(block.text for block in _field(answer, "content") if block.type == "text")
-        usage = getattr(answer, "usage", None)
-        read, written = (getattr(usage, f"{part}_tokens", None) for part in ("input", "output"))
+        with stream:
+            text, usage, reason = self._collect(stream)
+        read, written = usage.get("input_tokens"), usage.get("output_tokens")
         if type(read) is int:
-            cached = (f"cache_{part}_input_tokens" for part in ("creation", "read"))
-            read += sum(getattr(usage, name, None) or 0 for name in cached)
-        cut = answer.stop_reason in ("max_tokens", "model_context_window_exceeded", "refusal")
+            read += sum(usage.get(f"cache_{part}_input_tokens", 0) for part in ("creation", "read"))
+        cut = reason in ("max_tokens", "model_context_window_exceeded", "refusal")
         return self._reply(request, text, read, written, cut)
+
+    def _collect(self, stream: Any) -> tuple[str, dict[str, Any], str]:
+        """Return a stream's text, its usage and the reason why it stopped."""
+        texts, usage, reason, started = [], {}, None, False
+        try:
+            for event in stream:
+                if event.type == "message_start":
+                    # Its count of output tokens is only of the first few.
+                    started, usage = True, _counts(event.message) | {"output_tokens": None}
+                elif event.type == "content_block_delta" and event.delta.type == "text_delta":
+                    texts.append(event.delta.text)
+                elif event.type == "message_delta":
+                    usage, reason = usage | _counts(event), event.delta.stop_reason
+        except Exception as error:
+            if not status_of(error) and not is_lost_connection(error):
+                raise
+            # An error in a stream has the stream's status, which is 200.
+            said = self._redact(str(error))
+            status = next((code for kind, code in _STREAM_STATUSES.items() if kind in said), 502)
+            raise CallError(said, status, started=started) from None
+        if not started:
+            raise InputError(_NO_MODEL)
+        if reason is None:
+            raise CallError("The server's answer breaks off", 502, started=True)
+        return "".join(texts), usage, reason
+
+
+def _counts(holder: Any) -> dict[str, Any]:
+    usage = getattr(holder, "usage", None) or {}
+    return {name: count for name, count in dict(usage).items() if type(count) is int}
 
 
 @contextlib.contextmanager
 def worded_errors(proposer: ModelProposer) -> Iterator[None]:
-    """Turn an error of the proposer's SDK into one message, without the key."""
+    """Turn a failed call into one message, without the key."""
     try:
         yield
-    except sys.modules[proposer._sdk].APIError as error:
+    except (sys.modules[proposer._sdk].APIError, CallError) as error:
         said = " ".join(proposer._redact(str(error)).split())[:500].rstrip(".")
-        hint = _HINTS.get(getattr(error, "status_code", 0), "the server and the base URL")
         raise TrainingError(
-            f"A call to the model failed: {said}. Check {hint}. What was bought is kept, and the "
-            "same command carries on."
+            f"A call to the model failed: {said}. Check {hint_for(error)}. What was bought is "
+            "kept, and the same command carries on."
         ) from None
-
-
-def _field(answer: Any, name: str) -> list[Any]:
-    # The SDKs pass on whatever comes with status 200, such as a web page from a wrong address.
-    if not isinstance(found := getattr(answer, name, None), list):
-        raise InputError(
-            f"The server's answer has no {name}, so is no model's. Check the base URL."
-        )
-    return found
 
 
 _PROVIDERS = {
@@ -216,4 +322,5 @@ def connect(provider: str, model: str, base_url: str | None, **options: Any) -> 
         )
     sdk = import_extra(provider, extra="policy", purpose=f"--provider {provider}")
     address = {} if base_url is None else {"base_url": base_url}
-    return proposer(model, client=getattr(sdk, client)(**address), **options)
+    timeout = sdk.Timeout(_SECONDS_A_CALL, connect=_SECONDS_TO_CONNECT)
+    return proposer(model, client=getattr(sdk, client)(timeout=timeout, **address), **options)

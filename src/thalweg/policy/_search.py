@@ -32,10 +32,11 @@ class Search:
     Args:
         task: The environment and the score.
         proposer: From a :class:`Request` to text or a :class:`Reply`. It may have a method
-            ``max_cost(request)``. An error with a ``status_code`` of 429 or 5xx, or an SDK's lost
-            connection, is retried four times.
+            ``max_cost(request)``. An error with a ``status_code`` of 408 or 5xx, or an SDK's lost
+            connection, is retried four times, and one of 429 seven times. One that shows that the
+            request was turned away (4xx other than 408, 503, 529) costs nothing.
         run_dir: The state. An existing one is resumed, also with another proposer, cap,
-            concurrency or limits.
+            concurrency or limits, and with the same operators with or without pictures.
         initial: Programs that take the first ids.
         population: The survivors, and the size of a generation.
         operators: In rotation. ``"e1"`` asks for a design unlike two parents, and ``"e2"`` for one
@@ -50,7 +51,9 @@ class Search:
         force: Delete an earlier run in ``run_dir``, with its record of what was spent.
 
     Attributes:
-        stop_reason: Why the last :meth:`run` returned: ``"proposals"`` or ``"spend"``.
+        stop_reason: Why the last :meth:`run` returned: ``"proposals"``, ``"spend"``, or
+            ``"no_code"`` after five replies in a row that were paid for or cut off and held no
+            program.
 
     Raises:
         ValueError: If an option is out of range, a cap is given for a proposer without
@@ -165,13 +168,15 @@ class Search:
         with self._folder.held() as history:
             self._folder.check_free([REPORT] if report else [])
             try:
-                with Buyer(history, self._proposer, self._cap, self._concurrency) as self._buyer:
-                    for candidate in self._grow(self._buyer, total):
+                buyer = Buyer(history, self._proposer, self._cap, self._concurrency)
+                with buyer as self._buyer:
+                    for candidate in self._grow(buyer, total):
                         if on_candidate is not None:
                             on_candidate(candidate)
             finally:
                 self._buyer = None
-            self.stop_reason = "proposals" if len(history.ordered(total)) == total else "spend"
+            complete = len(history.ordered(total)) == total
+            self.stop_reason = "proposals" if complete else buyer.stop_reason
             if report:
                 write_report(self._folder, self._limits)
         return self.best
@@ -194,7 +199,9 @@ class Search:
             for id, request in requests.items():
                 if (reply := buyer.reply(id)) is None:
                     return
-                yield self._admit(_draft(id, request, reply))
+                # A reply from before a change of pictures keeps the operator that it answered.
+                asked = replace(request, operator=history.operators.get(id, request.operator))
+                yield self._admit(_draft(id, asked, reply))
 
     def _request(self, id: int, elders: list[Candidate]) -> Request:
         generator = random.Random(f"{self._seed} {id}")

@@ -70,6 +70,11 @@ def _advance(endpoint: Endpoint, task: Task, scale: _Scale) -> tuple[dict[Any, S
             others = sum(money(one.spent) for other, one in searches.items() if other != key)
             searches[key] = opened(*key, max(0.0, float(money(endpoint.cap) - others)))
             searches[key].run((generation + 1) * scale.population - 1, report=False)
+            if searches[key].stop_reason == "no_code":
+                raise NotTestedError(
+                    "Several replies in a row had no program. Raise THALWEG_MLES_MAX_TOKENS, or "
+                    "lower THALWEG_MLES_REASONING_EFFORT."
+                )
             if searches[key].stop_reason == "spend":
                 return searches, generation * scale.population
     return searches, scale.generations * scale.population
