@@ -32,12 +32,13 @@ from _measure import Rows, run_parts
 
 TASK = (
     "Keep a pole upright on a cart. obs = cart position, cart velocity, pole angle, pole angular "
-    "velocity. Return 0 to push the cart left, or 1 to push it right."
+    "velocity. Return 0 to push the cart left, or 1 to push it right. Write only the function act, "
+    "in fewer than ten lines, with no class and no training."
 )
 START = "def act(obs, memory):\n    x, speed, angle, spin = obs\n    return int(angle > 0.0)\n"
 COMMAND = [sys.executable, "-m", "thalweg", "evolve", "CartPole-v1", "--description", TASK]
 COMMAND += ["--provider", "openai", "--model", "local", "--price", "1", "1", "--max-spend", "1"]
-COMMAND += ["--max-tokens", "256", "--concurrency", "1", "--json"]
+COMMAND += ["--max-tokens", "160", "--concurrency", "1", "--population", "1", "--json"]
 
 
 @contextlib.contextmanager
@@ -49,7 +50,7 @@ def serving(**files: str) -> Iterator[str]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = ["llama-server", "--host", "127.0.0.1", "--port", str(port), "--offline"]
-    command += ["--threads", "1", "--parallel", "1", "--ctx-size", "4096", "--seed", "0"]
+    command += ["--threads", "1", "--parallel", "1", "--ctx-size", "4096"]
     for option, name in files.items():
         command += [f"--{option}", str(Path(os.environ["THALWEG_GGUF"], name))]
     with (
@@ -66,13 +67,13 @@ def serving(**files: str) -> Iterator[str]:
             server.terminate()
 
 
-def search(name: str, url: str, population: int, proposals: int) -> dict[str, Any]:
+def search(name: str, url: str, proposals: int) -> dict[str, Any]:
     """Run the command as a user would: again with --no-pictures, if it says so."""
     env = os.environ | {"OPENAI_API_KEY": "none", "NO_PROXY": "127.0.0.1"}
     with tempfile.TemporaryDirectory() as scratch:
         (start := Path(scratch, "start.py")).write_text(START)
         command = [*COMMAND, "--base-url", url, "--start", start, "--out", Path(scratch, "run")]
-        command += ["--population", str(population), "--proposals", str(proposals)]
+        command += ["--proposals", str(proposals)]
         done = subprocess.run(command, env=env, capture_output=True, text=True)
         if refused := not done.stdout and "add --no-pictures" in done.stderr:
             print(done.stderr, file=sys.stderr)
@@ -88,7 +89,7 @@ def search(name: str, url: str, population: int, proposals: int) -> dict[str, An
     statuses = Counter(one["status"] for one in made)
     return {
         "": name,
-        "pictures": "refused, then resumed without" if refused else "accepted",
+        "resumed with --no-pictures": "yes" if refused else "no",
         "replies": len(made),
         "with a picture": sum(one["operator"].endswith("_m") for one in made),
         "valid": statuses.pop("ok", 0),
@@ -105,13 +106,13 @@ def search(name: str, url: str, population: int, proposals: int) -> dict[str, An
 def programs() -> Rows:
     """Search with a model that takes text only."""
     with serving(model="lm.gguf") as url:
-        return [search("SmolLM2-1.7B-Instruct, Q4_0", url, population=4, proposals=11)]
+        return [search("SmolLM2-1.7B-Instruct, Q4_0", url, proposals=8)]
 
 
 def pictures() -> Rows:
     """Search with a model that takes pictures."""
     with serving(model="vlm.gguf", mmproj="mmproj-vlm.gguf") as url:
-        return [search("SmolVLM-256M-Instruct, Q8_0", url, population=2, proposals=3)]
+        return [search("SmolVLM-256M-Instruct, Q8_0", url, proposals=4)]
 
 
 if __name__ == "__main__":

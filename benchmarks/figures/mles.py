@@ -47,8 +47,9 @@ def real_server() -> str:
     shown = [key for key in text["rows"][0] if key not in ("", "stop_reason", "unbilled")]
     rows = [{"": key} | {name: row[key] for name, row in models.items()} for key in shown]
     setting = (
-        "llama.cpp's `llama-server` on loopback, with replies of at most 256 tokens. One search "
-        "each on CartPole-v1, from a program that pushes towards the pole's lean."
+        "llama.cpp's `llama-server` on loopback, with replies of at most 160 tokens. One search "
+        "each on CartPole-v1 with a population of 1, from a program that pushes towards the "
+        "pole's lean."
     )
     return block(text.caption(setting, "openai", beside=[pictured]), table(rows))
 

@@ -97,7 +97,7 @@ METHODS = {
     "mles": (
         "A controller that you can read",
         "policy",
-        "What held is our baseline. The paper's search needs a multimodal model; none was tried.",
+        "Only the baseline was tested. The paper's search needs a strong multimodal model.",
     ),
 }
 VERDICTS = {"holds": "held", "not shown": "not shown", "not tested": "not tested"}

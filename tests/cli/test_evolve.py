@@ -179,3 +179,16 @@ def test_wasted_replies_end_with_status_1_and_the_results_so_far(server, tmp_pat
     assert done.exit_code == 1 and "6, stopped by replies without a program" in done.stdout
     assert "--max-tokens" in done.stderr and (tmp_path / "policy.py").exists()
     assert [one["body"]["reasoning_effort"] for one in server.calls] == ["low"] * 6
+
+
+def test_a_gain_on_the_training_seeds_alone_is_no_gain_and_the_start_is_kept(tmp_path, blank_plots):
+    # The training goal is at 2 and the test goal at 6, so stopping sooner helps only the first.
+    code = "def act(obs, memory):\n    return 2 if obs[0] < 3.6 else 1\n"
+    (start := tmp_path / "start.py").write_text(code)
+    options = ["--train-seeds", 1, "--test-seeds", 1, "--isolation", "process", "--episodes", 40]
+    done = thalweg(toys.LINE, "--out", out := tmp_path / "out", "--start", start, *options)
+    assert candidates(out)[-1]["score"] > candidates(out)[0]["score"]
+    assert done.exit_code == 0 and "no gain over the start, which is kept" in done.stdout
+    assert code in (out / "policy.py").read_text()
+    assert json.loads((out / "result.json").read_text())["best"]["id"] == 0
+    assert "No gain over the start" in (out / "report.html").read_text()

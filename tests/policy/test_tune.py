@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tests.policy import toys
 from thalweg.policy import Task, _evaluate, _tune, evaluate, template, tune
 from thalweg.policy._source import Constants
+from thalweg.policy._template import template_scales
 
 MIXED = """\
 # é 1.5 stays
@@ -90,8 +91,30 @@ def test_a_stalled_attempt_starts_afresh(monkeypatch):
     starts, begin = [], _tune.Tuner._strategy
     monkeypatch.setattr(_tune, "PATIENCE", 1)
     monkeypatch.setattr(_tune.Tuner, "_strategy", lambda own: starts.append(own.used) or begin(own))
-    tuned("a = 1.0", lambda programs, seeds: [0.0] * len(programs), 400)
+    tuned("a = 1.0", lambda programs, seeds: list(map(float, range(len(programs)))), 400)
     assert starts == [6, 6 + 2 * (5 * 16 + 6), 6 + 4 * (5 * 16 + 6)]
+
+
+def test_a_plateau_is_left_by_fresh_and_wider_samples():
+    def ledge(programs, seeds):
+        return [float(ast.literal_eval(program)[0] > 4) for program in programs]
+
+    assert [tuned("[1.0]", ledge, 400, seed).best.score for seed in range(5)] == [1] * 5
+
+
+def test_only_the_templates_weights_of_very_small_or_large_inputs_are_scaled():
+    sizes = np.array([2**-10, 0.5, 2**8, 0])
+    box = spaces.Box(sizes * 0.99, sizes, dtype=float)
+    task = toys.echo_task(spaces.Dict(a=spaces.Discrete(2), b=box))
+    row = [1, 1, 2**10, 1, 2**-8, 1]
+    assert template_scales(template(task), task).tolist() == [*row, *row, 1, 1]
+    assert template_scales(toys.walker(1, 1), task) is None
+
+
+def test_mountain_car_reaches_its_goal_from_zeros():
+    task = Task("MountainCar-v0", train_seeds=range(2), test_seeds=range(10, 15))
+    code = tune(template(task), task, episodes=200, target=-130, limits=toys.PROCESS)
+    assert all(one.terminated for one in toys.reference(code, task, seeds=task.test_seeds).episodes)
 
 
 def test_tuning_gains_in_one_process_on_training_seeds_alone(monkeypatch):

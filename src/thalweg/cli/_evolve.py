@@ -124,10 +124,13 @@ def _summary(result: dict[str, Any], out: Path) -> dict[str, str | None]:
     if "spent" in result:
         unbilled = f"; ${result['unbilled']:.4f} is the worst case of calls without a bill"
         fields["Spent"] = _spend(result) + unbilled * bool(result["unbilled"])
+    best = scores(result["best"]) if result["best"] else "none: no program is valid"
+    if result["best"] and result["best"] == result["start"]:
+        best = "no gain over the start, which is kept"
     files = ("policy", "report", "animation")
     return {
         **fields,
         "Start": result["start"] and scores(result["start"]),
-        "Best": scores(result["best"]) if result["best"] else "none: no program is valid",
+        "Best": best,
         **{name.title(): result[name] and str(out / result[name]) for name in files},
     }

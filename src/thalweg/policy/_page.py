@@ -61,9 +61,19 @@ def ends(folder: RunFolder) -> tuple[Candidate | None, Candidate | None]:
     return start, best
 
 
+def winner(folder: RunFolder, limits: Limits) -> Candidate | None:
+    """Return the best program, or the start if the best does no better on the test seeds."""
+    start, best = ends(folder)
+    if start is None or best is None or (before := folder.test(start, limits).score) is None:
+        return best
+    after = folder.test(best, limits).score
+    return best if after is not None and after > before else start
+
+
 def write_report(folder: RunFolder, limits: Limits, film: Block | None = None) -> None:
     """Write the page. The best program and the start are scored on the test seeds for it."""
-    history, task, (start, best) = folder.history, folder.task, ends(folder)
+    history, task, (start, leader) = folder.history, folder.task, ends(folder)
+    best = winner(folder, limits)
     notes = [NOT_THE_PAPER] * (folder.method == "tune")
     notes += [UNGUARDED] * (limits.isolation == "process")
     summary: list[Block] = [Notes(notes)] if notes else []
@@ -74,6 +84,8 @@ def write_report(folder: RunFolder, limits: Limits, film: Block | None = None) -
     else:
         before, after = folder.test(start, limits) if start else None, folder.test(best, limits)
         lead, tone = _verdict(best, after, before)
+        if leader is not None and leader != best:
+            lead, tone = _no_gain(leader, folder.test(leader, limits), after), "bad"
         scores = [
             ("Test score", figure(after.score), f"held-out seeds: {len(task.test_seeds)}"),
             ("Training score", figure(best.score), f"seeds: {len(task.train_seeds)}"),
@@ -111,9 +123,15 @@ def _verdict(best: Candidate, after: Evaluation, before: Evaluation | None) -> t
         return f"Nothing beat the start on the training seeds. {lead}.", ""
     if before is None or before.score is None:
         return f"{lead}.", ""
-    if after.score > before.score:
-        return f"{lead}, up from {figure(before.score)}.", "good"
-    return f"{lead}, no more than the start's {figure(before.score)}.", "bad"
+    return f"{lead}, up from {figure(before.score)}.", "good"
+
+
+def _no_gain(leader: Candidate, own: Evaluation, start: Evaluation) -> str:
+    outcome = "fails" if own.score is None else f"scores {figure(own.score)}"
+    return (
+        f"No gain over the start, which stays the best. Program {leader.id} leads on the training "
+        f"seeds, but {outcome} on the test seeds, where the start scores {figure(start.score)}."
+    )
 
 
 def _effort(history: History) -> list[tuple[str, str, str]]:

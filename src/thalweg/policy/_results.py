@@ -11,7 +11,7 @@ from thalweg.policy._export import standalone
 from thalweg.policy._files import ANIMATION, POLICY, REPORT, RESULT, VERSION
 from thalweg.policy._folder import RunFolder
 from thalweg.policy._messages import Candidate
-from thalweg.policy._page import ends, figure, write_report
+from thalweg.policy._page import ends, figure, winner, write_report
 from thalweg.policy._pictures import facts
 from thalweg.policy._replay import NoReplayError
 from thalweg.policy._sandbox import Limits
@@ -39,8 +39,8 @@ def write_policy(folder: RunFolder, best: Candidate) -> None:
 def finish(folder: RunFolder, limits: Limits, effort: dict[str, Any]) -> dict[str, Any]:
     """Score the best on the test seeds, write all results, and return ``result.json``."""
     task, film = folder.task, None
-    start, best = ends(folder)
     LOG.info("Scoring on the test seeds, and drawing the report.")
+    start, best = ends(folder)[0], winner(folder, limits)
     result = {"version": VERSION, "thalweg": __version__, "environment": task.name}
     result |= {"method": folder.method, "isolation": limits.isolation} | effort
     result |= {"train_seeds": len(task.train_seeds), "test_seeds": len(task.test_seeds)}

@@ -1,13 +1,20 @@
 """A program to start from when there is none: linear, with all weights zero."""
 
+import contextlib
+import copy
 import math
 from typing import Any
+
+import numpy as np
 
 from thalweg.errors import InputError
 from thalweg.policy._evaluate import check_task
 from thalweg.policy._task import Task, gymnasium
 
 _MOST_WEIGHTS = 4096
+_PROBE_EPISODES, _PROBE_STEPS = 4, 200
+# CMA-ES soon learns for itself the scale of an input whose size is within this factor of 1.
+_ORDINARY = 32
 
 
 def template(task: Task) -> str:
@@ -49,6 +56,45 @@ def template(task: Task) -> str:
         f"def act(obs, memory):\n    outputs = WEIGHTS.dot({features}) + BIAS\n"
         f"    return {action}\n"
     )
+
+
+def template_scales(code: str, task: Task) -> np.ndarray | None:
+    """Return a natural size for each constant of :func:`template`, or None for another program.
+
+    A weight's is 1, unless its input is very small or very large under random actions. Then it is
+    the power of two nearest to the inverse of that input's root mean square.
+    """
+    try:
+        if code != template(task):
+            return None
+    except InputError:
+        return None
+    space, rows = copy.deepcopy(task.action_space), []
+    space.seed(0)
+    for seed in task.train_seeds[:_PROBE_EPISODES]:
+        with contextlib.closing(task.make()) as env:
+            rows.append(_magnitudes(task.observation_space, env.reset(seed=seed)[0]))
+            for _ in range(min(task.max_steps or _PROBE_STEPS, _PROBE_STEPS)):
+                observation, _, terminated, truncated, _ = env.step(space.sample())
+                rows.append(_magnitudes(task.observation_space, observation))
+                if terminated or truncated:
+                    break
+    sizes = np.sqrt(np.mean(np.square(rows), axis=0))
+    powers = np.log2(np.where(np.isfinite(sizes) & (sizes > 0), sizes, 1.0))
+    scales = np.where(np.abs(powers) > math.log2(_ORDINARY), 2.0 ** -powers.round(), 1.0)
+    outputs, _ = _action(task.action_space)
+    return np.concatenate([np.tile(scales, outputs), np.ones(outputs)])
+
+
+def _magnitudes(space: Any, value: Any) -> np.ndarray:
+    """Return an observation in the order of :func:`_features`, with ones for a one-hot part."""
+    spaces = gymnasium().spaces
+    if isinstance(space, spaces.Discrete):
+        return np.ones(space.n)
+    if isinstance(space, spaces.Tuple | spaces.Dict):
+        parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return np.concatenate([_magnitudes(part, value[key]) for key, part in parts])
+    return np.array(value, float).ravel()
 
 
 def _features(space: Any, name: str) -> list[tuple[int, str]]:

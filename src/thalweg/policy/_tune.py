@@ -14,6 +14,7 @@ from thalweg.policy._evaluate import Evaluation, Player, check_program
 from thalweg.policy._sandbox import Limits, check_limits
 from thalweg.policy._source import Constants
 from thalweg.policy._task import Task
+from thalweg.policy._template import template_scales
 
 NOT_THE_PAPER = (
     "No model is used: this tunes the constants of one program with CMA-ES. "
@@ -22,6 +23,8 @@ NOT_THE_PAPER = (
 SIGMA, SEEDS_A_ROUND, ROUNDS_A_CHECK = 0.3, 4, 5
 # Checks in a row that beat none before them in their attempt, after which it starts again.
 PATIENCE = 8
+# On a plateau each new attempt doubles the step size, up to this.
+_WIDEST_SIGMA = 8 * SIGMA
 # Above this many constants, a full covariance costs more than the episodes.
 _MOST_FOR_FULL = 200
 
@@ -60,6 +63,9 @@ class Tuner:
         self._constants, self._seeds, self._scorer = Constants(start.code), task.train_seeds, scorer
         self._centre = np.array(self._constants.values)
         self._scale = np.where(self._centre == 0, 1.0, np.abs(self._centre))
+        if (scales := template_scales(start.code, task)) is not None:
+            self._scale = scales
+        self._sigma = SIGMA
         self._random = np.random.default_rng(seed)
         self._samples, self._drawn, self._cost = _round_size(len(self._centre), len(self._seeds))
 
@@ -73,7 +79,14 @@ class Tuner:
         while goes_on():
             strategy, record, stalled = self._strategy(), -math.inf, 0
             while goes_on() and stalled < PATIENCE:
-                leader, score = self._round(strategy)
+                leader, score, tied = self._round(strategy)
+                if tied and strategy.countiter == 1:
+                    # Ties give CMA-ES no direction, so fresh samples find more than its drift.
+                    if score > self.best.score:
+                        self._check(leader)
+                    self._sigma = min(2 * self._sigma, _WIDEST_SIGMA)
+                    yield
+                    break
                 if score >= goal:
                     self._check(leader)
                 due = strategy.countiter % ROUNDS_A_CHECK == 0 or not goes_on()
@@ -90,7 +103,7 @@ class Tuner:
         if len(self._centre) > _MOST_FOR_FULL:
             options |= {"CMA_diagonal": True, "AdaptSigma": cma.sigma_adaptation.CMAAdaptSigmaCSA}
         # cma does not support one dimension, so a lone constant gets an idle partner.
-        return cma.CMAEvolutionStrategy(np.zeros(max(2, len(self._centre))), SIGMA, options)
+        return cma.CMAEvolutionStrategy(np.zeros(max(2, len(self._centre))), self._sigma, options)
 
     def _write(self, point: np.ndarray) -> str:
         return self._constants.write(self._centre + self._scale * point[: len(self._centre)])
@@ -100,8 +113,8 @@ class Tuner:
         self.used += len(programs) * len(seeds)
         return np.array([-math.inf if score is None else score for score in scores])
 
-    def _round(self, strategy: Any) -> tuple[str, float]:
-        """Return the round's best sample, and its score on the round's seeds."""
+    def _round(self, strategy: Any) -> tuple[str, float, bool]:
+        """Return the round's best sample, its score on the round's seeds, and whether all tied."""
         points = strategy.ask()
         programs = [self._write(point) for point in points]
         drawn = self._random.choice(len(self._seeds), self._drawn, replace=False)
@@ -109,7 +122,8 @@ class Tuner:
         # CMA-ES goes by ranks alone, and these stay finite where a sample failed.
         order = np.argsort(-scores, kind="stable")
         strategy.tell(points, np.argsort(order).astype(float).tolist())
-        return programs[order[0]], float(scores[order[0]])
+        top = float(scores[order[0]])
+        return programs[order[0]], top, math.isfinite(top) and top == scores[order[-1]]
 
     def _check(self, code: str) -> float:
         score = float(self._score([code], self._seeds)[0])
@@ -148,7 +162,11 @@ def tune(
     CMA-ES moves the ``n`` float literals ``c`` to ``c + s z``, with ``s = |c|`` (1 where ``c`` is
     0) and a first step size of 0.3. A round runs ``4 + floor(3 ln n)`` samples on the same 4 newly
     drawn training seeds. After every 5th round and the last, the mean is scored on all training
-    seeds. After 8 such checks without a gain, it starts afresh. Integers and comments stay.
+    seeds. After 8 such checks without a gain, it starts afresh. If all samples of a first round
+    tie, it does so at once, with twice the step size (2.4 at most). Integers and comments stay.
+
+    For :func:`template`, four short episodes of random actions measure the inputs first. A weight
+    whose input is below 1/32 or above 32 in size gets the inverse of that size as its ``s``.
 
     Args:
         code: Source text that defines ``act(obs, memory)``.
