@@ -77,6 +77,15 @@ def test_force_deletes_the_whole_run_and_nothing_else(tmp_path, scored, blank_pl
     assert contents(tmp_path) == mine
 
 
+def test_without_a_list_a_program_whose_line_was_lost_is_known_by_its_reply(tmp_path, scored):
+    (whole := search(tmp_path)).run(1, report=False)
+    (tmp_path / LIST).unlink()
+    lines = (journal := tmp_path / "journal.jsonl").read_text().splitlines(keepends=True)
+    journal.write_text("".join(lines[:-1]))
+    (resumed := search(tmp_path)).run(1, report=False)
+    assert resumed.candidates == whole.candidates
+
+
 def test_resuming_keeps_an_edited_policy_with_or_without_the_list(tmp_path, blank_plots):
     first = tuning(tmp_path)
     written = (policy := tmp_path / "policy.py").read_text()

@@ -13,6 +13,7 @@ from typing import Any
 from thalweg._io import Journal, check_content, replacing, storage_errors
 from thalweg.errors import InputError
 from thalweg.policy._export import bare
+from thalweg.policy._messages import find_code
 
 VERSION, KIND = 1, "policy"
 JOURNAL, LIST = "journal.jsonl", ".thalweg-files.jsonl"
@@ -150,6 +151,9 @@ class OwnFiles:
         # Line by line, so that --force also clears a run whose journal is damaged.
         for line in (self._content(JOURNAL) or b"").splitlines():
             match _parse(line):
+                # A kill may come between a program's file and its own line.
+                case {"event": "reply", "id": int(id), "text": str(reply)}:
+                    programs[program_name(id)] = find_code(reply)
                 case {"event": "candidate", "id": int(id), "code": str(code), "worst": worst}:
                     programs[program_name(id)] = code
                     pictured |= {picture_name(id)} if worst else set()
