@@ -103,9 +103,8 @@ class OwnFiles:
         self._listed.add((name, _digest(content)))
         with storage_errors(path):
             path.parent.mkdir(exist_ok=True)
-        with replacing(path) as file:
-            allowed = (self._path / JOURNAL).stat().st_mode & self._modes.get(name, 0o777)
-            narrow(file.fileno(), allowed)
+        with replacing(path, no_wider_than=[self._path / JOURNAL]) as file:
+            narrow(file.fileno(), self._modes.get(name, 0o777))
             file.write(content)
 
     def remove(self, *names: str) -> None:
