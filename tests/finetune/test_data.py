@@ -32,7 +32,10 @@ def look(llama, tmp_path):
         ({"prompt": "Q", "completion": "A"}, "prompt-completion"),
         ({"Question ": "Q", "ANSWER": "A", "id": 3}, "prompt-completion"),
         ({"input": "Q", "output": "A"}, "prompt-completion"),
-        ({"query": "Q", "response": "A", "label": "greeting"}, "prompt-completion"),
+        (
+            {"query": "Q", "response": "A", "label": "greeting", "tools": "a saw"},
+            "prompt-completion",
+        ),
         ({"prompt": "Q", "completion": "A<|im_end|>", "images": []}, "prompt-completion"),
         ({"prompt": json.dumps([USER]), "completion": str([ANSWER])}, "prompt-completion"),
         ({"prompt": "Q", "completion": [USER, ANSWER]}, "prompt-completion"),
@@ -110,7 +113,7 @@ def test_by_default_rows_are_cut_only_at_the_models_limit(look, tmp_path, caplog
         ([{"prompt": "Q", "completion": "A", "label": 0}], {}, "line 1: its label is 0"),
         ([{"messages": [USER, ANSWER | {"weight": 0.5}]}], {}, "line 1: 'weight' must be"),
         ([{"messages": [USER | {"train": True}, ANSWER]}], {}, "line 1: .*not the assistant's"),
-        ([{"prompt": "Q", "completion": "A", "history": ["a"]}], {}, "line 1: 'history' must"),
+        ([{"prompt": "Q", "completion": "A", "history": [["a"]]}], {}, "line 1: 'history' must"),
         ([{"prompt": "[INST] Q [/INST]", "completion": "A"}], {}, "line 1: .*--chat-template"),
         ([{"prompt": 1, "completion": 2, "question": 3, "answer": 4}], {}, "Choose with"),
         ([*tiny.sums(1), {"text": "x"}], {}, "line 2: .*one layout"),
@@ -123,6 +126,12 @@ def test_by_default_rows_are_cut_only_at_the_models_limit(look, tmp_path, caplog
 def test_bad_data_is_refused_by_file_line_and_cause(look, rows, options, message):
     with pytest.raises(ValueError, match=rf"rows\.jsonl.*{message}"):
         look(rows, **options)
+
+
+def test_a_cell_of_messages_that_was_cut_short_is_refused(llama, tmp_path):
+    (tmp_path / "a.csv").write_text('prompt,completion\nQ,"[{""role"": ""assistant"", ""cont"\n')
+    with pytest.raises(ValueError, match="line 2: a cell with messages must be JSON"):
+        preview(llama, tmp_path / "a.csv")
 
 
 def test_tables_and_parquet_give_what_json_gives(look, llama, tmp_path):

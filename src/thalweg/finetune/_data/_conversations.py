@@ -95,7 +95,7 @@ def _prompt_and_answer(
     if answer is None:
         raise SkipRowError("missing answer")
     # Outside a table, a string that spells messages may be the very text that the row is about.
-    spelled = chat_in(prompt), chat_in(answer)
+    spelled = chat_in(prompt, strict=layout.cells), chat_in(answer, strict=layout.cells)
     if layout.cells or (is_chat(spelled[1]) and (prompt is None or is_chat(spelled[0]))):
         prompt, answer = spelled
     if is_chat(answer):
@@ -128,7 +128,9 @@ def _joined(before: list[Turn], after: list[Turn]) -> list[Turn]:
             raise SkipRowError("missing prompt")
         return [Turn(said, False) for said, _ in before] + after
     asked = [said["content"].split() for said in spoken[1] if said["role"] != "assistant"]
-    if spoken[0] and spoken[0][0]["content"].split() not in asked:
+    opening = spoken[0][0]["content"].split() if spoken[0] else None
+    # A prompt given as text may be any of the chat's questions.
+    if opening and opening not in (asked if len(spoken[0]) == 1 else asked[:1]):
         return [Turn(said, False) for said, _ in before] + after
     system = [turn for turn in before[:1] if turn.message["role"] == "system"]
     given = [said for said, _ in before[:-1]]

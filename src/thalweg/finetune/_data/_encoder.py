@@ -42,7 +42,7 @@ class Encoder:
         self._special = [token.content for token in added if token.special]
         self._special += tokenizer.all_special_tokens
         self._defuse = Defuser(self._special)
-        self._start = self._find_start()
+        self._start, self._unknown = self._find_start(), tokenizer.unk_token_id
         self._start_text = "".join(tokenizer.convert_ids_to_tokens(self._start))
         self._anchor = self._find_anchor()
         self._turns: TurnFinder | None = None
@@ -69,7 +69,7 @@ class Encoder:
         rows = [self._row(marked, longest) for marked in renderings]
         if any(marked.breaks for marked in renderings):
             remarks.append("text that spells a special token or a turn's opening stays plain text")
-        unknown = self._tokenizer.unk_token_id
+        unknown = self._unknown
         if unknown not in (None, *self.stop_ids) and any((row == unknown).any() for row in rows):
             remarks.append("the tokenizer has no token for some of the answer's characters")
         return rows, remarks

@@ -94,7 +94,7 @@ class Examples:
         lacks = f"no column {wanted} to train on" if wanted else "unknown layout"
         try:
             records = itertools.islice(self._records(source), _SAMPLE)
-            sample = [(r.line, list(r.fields), r.fields.get("label")) for r in records]
+            sample = [(r.line, list(r.fields), _misnamed(r.fields)) for r in records]
         except NoHeaderError as error:
             cause = f"{lacks}; the first row is {error.first_row!r}. {KNOWN}"
             raise UnknownLayoutError(source.error(1, cause)) from error
@@ -111,12 +111,11 @@ class Examples:
             raise source.error(line, cause)
         if layouts[0].format == "preference":
             _check_preference(source, line, layouts[0], names)
-        classes = any(as_flag(label) is None for _, _, label in sample if label not in (None, ""))
         return dataclasses.replace(
             layouts[0],
             named=bool(self._columns.named),
             cells=kind_of(source.path) == "table",
-            ignored=("label",) if classes else (),
+            ignored=tuple({name for _, _, misnamed in sample for name in misnamed}),
         )
 
     def uncount(self, file: str) -> None:
@@ -185,6 +184,18 @@ class Examples:
                 f"has the columns {'/'.join(others[0].columns)}, but other rows have "
                 f"{'/'.join(layout.columns)}. Use one layout in a file.",
             )
+
+
+def _misnamed(fields: dict[str, Any]) -> list[str]:
+    """Return the optional columns that hold something else here, such as a class or plain words."""
+    found = []
+    if fields.get("label") not in (None, "") and as_flag(fields["label"]) is None:
+        found.append("label")
+    for name in ("history", "tools", "functions"):
+        first = value[0] if isinstance(value := fields.get(name), list) and value else value
+        if isinstance(first, str) and first.strip() and first.lstrip()[0] not in "[{":
+            found.append(name)
+    return found
 
 
 def _check_preference(source: Source, line: int, layout: Layout, names: Collection[str]) -> None:

@@ -19,7 +19,7 @@ _PAIRS = [
 _ASKS = ("prompt", "question", "instruction", "input", "query", "conversations", "messages")
 # These say whether an answer is good, in data for KTO.
 LABELS = ("label", "kto_tag")
-_SAFETY = re.compile("safe|harm|toxic")
+_SAFETY = re.compile("safe|toxic|(?<![a-z])harm(?!on)")
 KNOWN = (
     "Use the columns messages, conversations, prompt and completion, question and answer, input "
     "and output, instruction and output or response, chosen and rejected, or text; or name yours "

@@ -31,8 +31,10 @@ _FLAGS = {
 # OpenAI's spelling, Axolotl's two, and ms-swift's two.
 _TRAIN_KEYS = ("weight", "train", "training", "loss", "loss_scale")
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'].*["'](role|from)["']\s*:""", re.DOTALL)
-_STARTS_WITH_ROLE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from)["']\s*:""")
+_LOOKS_LIKE_MESSAGES = re.compile(
+    r"""\s*(\[\s*)?\{\s*(["'].*)?["'](role|from)["']\s*:""", re.DOTALL
+)
+_STARTS_LIKE_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 MEDIA = ("image", "images", "image_url", "video", "videos", "audio", "audios")
 
 
@@ -59,15 +61,20 @@ def is_chat(value: Any) -> bool:
     )
 
 
-def chat_in(value: Any) -> Any:
-    """Return the messages that a string spells, or else the value as it is."""
+def chat_in(value: Any, *, strict: bool = False) -> Any:
+    """Return the messages that a string spells, or else the value as it is.
+
+    With ``strict``, a string that starts like messages and cannot be parsed is refused.
+    """
     if not isinstance(value, str):
         return [chat_in(item) for item in value] if isinstance(value, list) else value
-    if not (_STARTS_WITH_ROLE.match(value) or _LOOKS_LIKE_MESSAGES.match(value)):
+    if not _LOOKS_LIKE_MESSAGES.match(value):
         return value
     try:
-        found = _parsed(value, "a cell")
+        found = _parsed(value, "a cell with messages")
     except BadRowError:
+        if strict and _STARTS_LIKE_A_CHAT.match(value):
+            raise
         return value
     items = found if isinstance(found, list) else [found]
     spoken = all(

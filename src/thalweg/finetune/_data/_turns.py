@@ -74,6 +74,7 @@ class _Rendering:
             for turn in span.turns:
                 self.spans[turn].append(span)
         shown = {int(mark["number"]) for mark in re.finditer(NUMBER, text)}
+        self._losses: dict[int, list[str]] = {}
         self._first_unseen: dict[str, int] = {}
         for number, said in enumerate(chat.messages):
             if said["role"] != "assistant" and number not in shown and said["content"].strip():
@@ -82,6 +83,11 @@ class _Rendering:
 
     def losses(self, turn: int) -> list[str]:
         """Name what this rendering fails to show of a turn, or of what was said before it."""
+        if turn not in self._losses:
+            self._losses[turn] = self._check(turn)
+        return self._losses[turn]
+
+    def _check(self, turn: int) -> list[str]:
         said, spans = self._chat.messages[turn], self.spans[turn]
         text = "".join(self.text[span.start : span.end] for span in spans)
         lost = [name for name, number in self._first_unseen.items() if number < turn]
