@@ -99,7 +99,7 @@ def test_idle_and_wide_tensors_keep_their_values(tmp_path, tune, dtype):
     assert AutoModelForCausalLM.from_pretrained(out).dtype == main
 
 
-@pytest.mark.parametrize("form", ["shards", "pickle", "no prefix"])
+@pytest.mark.parametrize("form", ["shards", "pickle", "old pickle", "no prefix"])
 def test_checkpoints_in_other_forms_keep_their_names(tmp_path, tune, form):
     source = families.save(tmp_path / "source", "gpt2" if form == "no prefix" else "mixtral")
     before = weights(source)
@@ -107,9 +107,11 @@ def test_checkpoints_in_other_forms_keep_their_names(tmp_path, tune, form):
         model = AutoModelForCausalLM.from_pretrained(source)
         (source / "model.safetensors").unlink()
         model.save_pretrained(source, max_shard_size=20_000)
-    elif form == "pickle":
+    elif "pickle" in form:
         (source / "model.safetensors").unlink()
-        torch.save(before, source / "pytorch_model.bin")
+        torch.save(
+            before, source / "pytorch_model.bin", _use_new_zipfile_serialization=form == "pickle"
+        )
     else:
         before = {name.removeprefix("transformer."): tensor for name, tensor in before.items()}
         replace_weights(source, before)

@@ -182,9 +182,17 @@ def choose_device(name: str | None, local_rank: int) -> torch.device:
 
 
 def load_model(
-    settings: FinetuneConfig, info: ModelInfo, device: torch.device, notify: Notices
+    settings: FinetuneConfig,
+    info: ModelInfo,
+    device: torch.device,
+    notify: Notices,
+    *,
+    towers: bool = False,
 ) -> Any:
-    """Load the weights, with dropout off so that a step depends on its rows alone."""
+    """Load the weights, with dropout off so that a step depends on its rows alone.
+
+    With ``towers`` a multimodal model stays whole, as it is in a run folder of version 1.
+    """
     with _loading(settings.model, "the weights"):
         refuse_pointers(settings.model)
         model, found = _auto_class(info.config).from_pretrained(
@@ -193,7 +201,8 @@ def load_model(
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
         )
-    _keep_language_model(model)
+    if not towers:
+        _keep_language_model(model)
     if missing := sorted(model.state_dict().keys() & set(found["missing_keys"])):
         raise InputError(
             f"{settings.model}: the checkpoint lacks {len(missing)} of the model's weights, such "

@@ -50,13 +50,19 @@ _SIDE_PATTERNS = (
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """One tensor of a checkpoint. ``offset`` is its place in a safetensors file, else None."""
+    """One tensor of a checkpoint.
+
+    Attributes:
+        offset: Its place in a safetensors file; None in a pickle.
+        loaded: Its values, in a pickle from before torch 1.6, which can only be read whole.
+    """
 
     name: str
     file: Path
     dtype: torch.dtype
     shape: tuple[int, ...]
-    offset: int | None
+    offset: int | None = None
+    loaded: Tensor | None = None
 
     @property
     def size(self) -> int:
@@ -66,7 +72,8 @@ class StoredTensor:
     def pieces(self) -> Iterator[Tensor]:
         """Yield the flattened tensor in pieces. A mapped file would count as this process's."""
         if self.offset is None:
-            yield from _unpickle(self.file, "cpu")[self.name].flatten().split(PIECE)
+            whole = _unpickle(self.file)[self.name] if self.loaded is None else self.loaded
+            yield from whole.detach().flatten().split(PIECE)
             return
         with self.file.open("rb") as file:
             file.seek(self.offset)
@@ -77,12 +84,12 @@ class StoredTensor:
                 yield piece
 
 
-def fetch(model: str, name: str) -> Path | None:
+def fetch(model: str, name: str, *, download: bool = True) -> Path | None:
     """Return one file of a folder or of a hub model, or None if it has no such file."""
     if Path(model).is_dir():
         return path if (path := Path(model, name)).is_file() else None
     try:
-        found = cached_file(model, name)
+        found = cached_file(model, name, local_files_only=not download)
     except OSError:
         return None
     return Path(found) if found else None
@@ -90,7 +97,8 @@ def fetch(model: str, name: str) -> Path | None:
 
 def source_folder(model: str) -> Path:
     """Return the model's folder; for a hub model, the one in the cache."""
-    config = fetch(model, "config.json")
+    # Without asking the hub, which may have a newer revision by the end of a run.
+    config = fetch(model, "config.json", download=False)
     if config is None:
         raise InputError(f"{model}: its config.json is gone. Restore it.")
     return config.parent
@@ -127,13 +135,19 @@ def refuse_pointers(model: str) -> None:
 def stored_tensors(model: str) -> list[StoredTensor]:
     """Describe every tensor of the checkpoint, in the order of its files."""
     tensors = {tensor.name: tensor for path in weight_files(model) for tensor in _describe(path)}
+    if not tensors:
+        raise InputError(f"{model}: its weights are gone, and the result is made from them.")
     return list(tensors.values())
 
 
 def _describe(path: Path) -> list[StoredTensor]:
     if path.suffix != ".safetensors":
-        tensors = (item for item in _unpickle(path, "meta").items() if isinstance(item[1], Tensor))
-        return [StoredTensor(name, path, t.dtype, tuple(t.shape), None) for name, t in tensors]
+        mapped = zipfile.is_zipfile(path)
+        return [
+            StoredTensor(name, path, t.dtype, tuple(t.shape), loaded=None if mapped else t)
+            for name, t in _unpickle(path).items()
+            if isinstance(t, Tensor)
+        ]
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
@@ -147,6 +161,5 @@ def _describe(path: Path) -> list[StoredTensor]:
     return found
 
 
-def _unpickle(path: Path, device: str) -> dict[str, Any]:
-    mapped = device == "cpu" and zipfile.is_zipfile(path)
-    return torch.load(path, map_location=device, mmap=mapped, weights_only=True)
+def _unpickle(path: Path) -> dict[str, Any]:
+    return torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=True)

@@ -79,6 +79,9 @@ def write_weights(folder: Path, model: Any, config: FinetuneConfig, notify: Noti
         with storage_errors(folder):
             _set_dtype(folder, "float32")
     waiting = {tensor.name: tensor for tensor in tensors}
+    names = CheckpointNames(model, list(waiting))
+    if lost := names.unplaced():
+        raise InputError(f"{config.model}: no longer has {lost[0]}. Restore it, and run again.")
     with storage_errors(folder):
         places = _write_headers(folder, tensors, types)
 
@@ -89,7 +92,7 @@ def write_weights(folder: Path, model: Any, config: FinetuneConfig, notify: Noti
                 for piece in _pieces(stored, trained, types[stored.name], config.seed):
                     file.write(piece.contiguous().view(torch.uint8).numpy().data)
 
-        for name, trained in CheckpointNames(model, list(waiting)):
+        for name, trained in names:
             write(waiting.pop(name), trained)
         for stored in waiting.values():
             write(stored, None)
