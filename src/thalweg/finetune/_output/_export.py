@@ -33,6 +33,8 @@ from thalweg.optim._rounding import round_into
 
 _TYPE_NAMES = {dtype: name for name, dtype in STORED_TYPES.items()}
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# Elements at the start of each tensor: enough rows to show a wrong order of experts or of heads.
+_COMPARED = 2**17
 _TEMPLATE = "chat_template.jinja"
 _HOLD_TEMPLATES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
@@ -140,7 +142,7 @@ def _resembles(held: Tensor | None, stored: StoredTensor) -> bool:
         return False
     if not stored.size:
         return True
-    first = next(stored.pieces()).float()
+    first = next(stored.pieces())[:_COMPARED].float()
     mine = held.flatten()[: len(first)].to("cpu", torch.float32)
     # Loading may have rounded the values, and given a few untrained tokens new rows.
     close = torch.isclose(mine, first, rtol=2**-7, atol=2**-24, equal_nan=True)
