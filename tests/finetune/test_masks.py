@@ -68,6 +68,16 @@ def test_a_row_whose_arguments_the_template_drops_is_skipped():
         mask(with_call({"city": "Oslo", "day": "Monday"}))
 
 
+def test_a_thought_that_was_cut_off_is_skipped():
+    with pytest.raises(SkipRowError, match="never ends"):
+        Masker(tiny.tokenizer())(chat("Q", "<think>\nFirst, we"))
+
+
+def test_a_call_message_without_a_call_adds_none():
+    messages = [*chat("Q", "A"), {"role": "function_call", "content": ""}]
+    assert Masker(tiny.tokenizer())(messages) == ["A<|im_end|>", "<|im_end|>"]
+
+
 def test_marks_that_a_template_escapes_leave_no_trace():
     template = tiny.CHATML.replace("m.content", "m.content | tojson(ensure_ascii=True)")
     mask = Masker(tiny.tokenizer(template))

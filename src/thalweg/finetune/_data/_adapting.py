@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from thalweg.finetune._data._conversations import Conversation
-from thalweg.finetune._data._marks import MASK, BadRowError, balanced
+from thalweg.finetune._data._marks import MASK, BadRowError, SkipRowError, balanced
 from thalweg.finetune._data._messages import Message, read_call
 from thalweg.finetune._data._template import Template
 
@@ -45,7 +45,12 @@ def tool_names(tools: list[Any] | None) -> list[str]:
 
 def _with_thought_apart(said: Message, template: Template) -> Message:
     """Take a thought out of the think tags at the start of an answer."""
-    if said["role"] != "assistant" or THOUGHT_END not in said["content"]:
+    if said["role"] != "assistant":
+        return said
+    if THOUGHT_END not in said["content"]:
+        # Its end token would teach the model to stop in the middle of a thought.
+        if said["content"].lstrip().startswith(f"{THINK}\n"):
+            raise SkipRowError("a thought that never ends")
         return said
     thought, _, answer = said["content"].partition(THOUGHT_END)
     lead, opened, inner = thought.partition(THINK)

@@ -97,8 +97,9 @@ def read_turns(value: Any, name: str) -> list[Turn]:
         # ms-swift gives each call a message of its own, after the text that goes with them.
         if _speaker(raw) in _CALLERS and turns and turns[-1].message["role"] == "assistant":
             said, trained = turns[-1]
-            if (trained is False) == (new[0].trained is False):
-                said["tool_calls"] = said.get("tool_calls", []) + new[0].message["tool_calls"]
+            calls = new[0].message.get("tool_calls")
+            if calls and (trained is False) == (new[0].trained is False):
+                said["tool_calls"] = said.get("tool_calls", []) + calls
                 continue
         turns += new
     return turns
