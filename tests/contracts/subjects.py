@@ -42,6 +42,9 @@ def sharpness_aware(parameters, **options):
 SUBJECTS = {
     "ABSignSGD": Subject(thalweg.optim.ABSignSGD, owns_model=True),
     "LayerwiseSignSGD": Subject(thalweg.optim.LayerwiseSignSGD, owns_model=True, accumulates=False),
+    "SpectralAdafactor": Subject(
+        thalweg.optim.SpectralAdafactor, owns_model=True, accumulates=False
+    ),
     "AdagradAR": regularized(AdagradAR),
     "AdamAR": regularized(AdamAR),
     "AlignSAM": Subject(sharpness_aware, lambda optimizer, backward: optimizer.step(backward)),

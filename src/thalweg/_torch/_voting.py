@@ -1,4 +1,4 @@
-"""Keeping the sign optimizers, which vote by themselves, apart from DDP."""
+"""Keeping the optimizers that vote or average by themselves apart from DDP."""
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -6,19 +6,19 @@ from torch.nn.parallel import DistributedDataParallel
 from thalweg._torch._protocols import sink_of
 
 NO_DDP = (
-    "A sign optimizer votes by itself and cannot run under DistributedDataParallel, which fixes "
-    "its parameters when it wraps. Pass the bare model, and process_group=; in a Trainer, add "
-    "LeanLossMixin."
+    "This optimizer combines the ranks' gradients by itself and cannot run under "
+    "DistributedDataParallel, which fixes its parameters when it wraps. Pass the bare model, and "
+    "process_group=; in a Trainer, add LeanLossMixin."
 )
 
 
 def bare_if_voting(model: nn.Module) -> nn.Module:
-    """Return the module inside a DDP wrapper, if a sign optimizer keeps the ranks in step."""
+    """Return the module inside a DDP wrapper, if an optimizer keeps the ranks in step."""
     return model.get_submodule("module") if _wraps_a_voter(model) else model
 
 
 def refuse_voting_under(wrapper: nn.Module | None) -> None:
-    """Refuse a DDP wrapper around weights that a sign optimizer trains."""
+    """Refuse a DDP wrapper around weights that such an optimizer trains."""
     if _wraps_a_voter(wrapper):
         raise TypeError(NO_DDP)
 

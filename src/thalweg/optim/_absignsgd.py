@@ -12,10 +12,10 @@ from torch import nn
 from thalweg._checks import check_choice, check_number
 from thalweg.errors import InputError
 from thalweg.optim._blocks import ORDERS, Schedule, check_blocks, split_blocks
-from thalweg.optim._sign import SignOptimizer, take_over
+from thalweg.optim._hooked import HookedOptimizer, take_over
 
 
-class ABSignSGD(SignOptimizer):
+class ABSignSGD(HookedOptimizer):
     """Sign descent on one block of parameters a step, with no state for any weight.
 
     ``w <- (1 - lr * weight_decay) * w - lr * sign(g)`` for the active block; the others get
@@ -48,6 +48,7 @@ class ABSignSGD(SignOptimizer):
         blocks: The parameter names of each block.
         active: The block that the next step updates.
         skipped_steps: How many steps met a gradient that was not finite.
+        skipped_tensors: How many gradients those steps left out, since this object was built.
 
     Raises:
         ValueError: If an option is out of range, or nothing is trainable.
@@ -98,7 +99,7 @@ class ABSignSGD(SignOptimizer):
             process_group=process_group,
             seed=seed,
         )
-        self.skipped_steps = 0
+        self.skipped_steps = self.skipped_tensors = 0
         self._schedule = Schedule(len(self.blocks), order, float(depth_bias), self._seed)
         self._arm(self._schedule.advance())
 
@@ -121,11 +122,12 @@ class ABSignSGD(SignOptimizer):
         broken, *reached = flags.tolist()
         if broken:
             self.skipped_steps += 1
+            self.skipped_tensors += sum(reached)
             warnings.warn("ABSignSGD skipped a step: a gradient is non-finite.", stacklevel=2)
             return loss
         for index, anywhere in zip(self._members, reached, strict=True):
             if anywhere:
-                self._move(index, gradients.pop(index))
+                self._sign_step(index, gradients.pop(index))
         self._steps += 1
         self._arm(self._schedule.advance())
         return loss

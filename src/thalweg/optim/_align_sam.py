@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from thalweg._checks import check_number
 from thalweg.errors import InputError
 from thalweg.optim._ascent import Gradients, ascend, take_gradients
+from thalweg.optim._hooked import HookedOptimizer
 from thalweg.optim._norms import total_norm
 from thalweg.optim._passes import (
     RandomState,
@@ -21,7 +22,6 @@ from thalweg.optim._passes import (
     pass_on_overflow,
     unsynchronised,
 )
-from thalweg.optim._sign import SignOptimizer
 from thalweg.optim._state import check_stamp, stamp
 
 STATE_VERSION = 1
@@ -269,7 +269,7 @@ def _check_parts(optimizer: object, model: object) -> None:
         )
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}.")
-    if isinstance(optimizer, AlignSAM | SignOptimizer | torch.optim.LBFGS):
+    if isinstance(optimizer, AlignSAM | HookedOptimizer | torch.optim.LBFGS):
         raise InputError(
             f"AlignSAM cannot wrap {type(optimizer).__name__}, which does not simply step from "
             "the parameters' .grad."

@@ -6,10 +6,10 @@ layer to compute a gradient that nobody reads.
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from thalweg._torch._compat import backward_id
 from thalweg._torch._layers import find_layers
 
 
@@ -26,7 +26,7 @@ def _drop_idle_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, .
     # Early transformers 5 runs hooks inside the checkpoint. A re-entrant one repeats them in
     # backward on a detached input, whose gradient is wanted though no parameter shows behind it.
     options = getattr(getattr(layer, "_gradient_checkpointing_func", None), "keywords", {})
-    if options.get("use_reentrant") and torch._C._current_graph_task_id() != -1:
+    if options.get("use_reentrant") and backward_id() != -1:
         return None
     if args and isinstance(args[0], Tensor) and args[0].requires_grad and not _is_trained(args[0]):
         return (args[0].detach(), *args[1:])

@@ -1,6 +1,7 @@
-"""The sign step on one tensor: ``w <- (1 - lr * weight_decay) * w - lr * sign(g)``."""
+"""Moving one tensor a chunk of rows at a time: its gradient, its rounding, and the sign step."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -69,45 +70,61 @@ class Gradient:
         return total
 
 
+@dataclass(frozen=True)
+class StepSize:
+    """How one parameter moves in one step. ``key`` seeds the rounding of 16-bit weights."""
+
+    lr: float
+    weight_decay: float
+    key: tuple[int, ...]
+
+    @contextlib.contextmanager
+    def moving(self, rows: Tensor, start: int, only_if: Tensor | None = None) -> Iterator[Tensor]:
+        """Yield the decayed rows in float32 or wider, and store what the caller makes of them.
+
+        ``only_if`` is a boolean scalar on the device; where it is false, nothing moves.
+        """
+        half = rows.element_size() < 4
+        moved = rows.float() if half else rows if only_if is None else rows.clone()
+        if self.weight_decay:
+            moved.mul_(1 - self.lr * self.weight_decay)
+        yield moved
+        if only_if is not None:
+            moved = torch.where(only_if, moved, rows)
+        if half:
+            round_into(rows, moved, (*self.key, start))
+        elif moved is not rows:
+            rows.copy_(moved)
+
+
+def row_chunks(weights: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yield as many rows at a time as are updated at once, after the number of the first."""
+    if weights.numel():
+        size = max(1, (_CPU_CHUNK if weights.is_cpu else _DEVICE_CHUNK) // weights[0].numel())
+        for start in range(0, len(weights), size):
+            yield start, weights[start : start + size]
+
+
 @torch.no_grad()
 def sign_step(
     parameter: Tensor,
     gradient: Gradient,
+    size: StepSize,
     *,
-    lr: float,
-    weight_decay: float,
-    key: tuple[int, ...],
     vote: Callable[[Tensor], Tensor] | None = None,
     only_if: Tensor | None = None,
 ) -> None:
-    """Move a parameter by the sign of its gradient, a chunk of rows at a time.
+    """Apply ``w <- (1 - lr * weight_decay) * w - lr * sign(g)``, a chunk of rows at a time.
 
     Args:
         parameter: Changed in place.
         gradient: Its terms are summed before the sign is taken.
-        lr: The size of the step.
-        weight_decay: Decoupled decay.
-        key: Seeds the rounding of 16-bit weights.
+        size: The learning rate, the decay and the seed of the rounding.
         vote: Turns this rank's gradient into the signs that all ranks agree on.
         only_if: A boolean scalar on the device; where it is false, nothing moves.
     """
-    weights = torch.atleast_1d(parameter.detach())
-    if not weights.numel():
-        return
-    chunk = _CPU_CHUNK if weights.is_cpu else _DEVICE_CHUNK
-    size = max(1, chunk // weights[0].numel())
-    for start in range(0, len(weights), size):
-        rows = weights[start : start + size]
+    for start, rows in row_chunks(torch.atleast_1d(parameter.detach())):
         values = gradient.rows(rows, start)
         signs = values.sign() if vote is None else vote(values)
-        half = rows.element_size() < 4
-        moved = rows.float() if half else rows if only_if is None else rows.clone()
-        if weight_decay:
-            moved.mul_(1 - lr * weight_decay)
-        moved.sub_(signs, alpha=lr)
-        if only_if is not None:
-            moved = torch.where(only_if, moved, rows)
-        if half:
-            round_into(rows, moved, (*key, start))
-        elif moved is not rows:
-            rows.copy_(moved)
+        with size.moving(rows, start, only_if) as moved:
+            moved.sub_(signs, alpha=size.lr)

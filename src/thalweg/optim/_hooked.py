@@ -1,4 +1,4 @@
-"""What the sign optimizers share: their hold on the model, their gradients and their state."""
+"""What the optimizers that hook a whole model share: their gradients, rates and state."""
 
 import functools
 import weakref
@@ -17,15 +17,15 @@ from thalweg._torch._ranks import place_or_alone
 from thalweg._torch._voting import NO_DDP, refuse_voting_under
 from thalweg.distributed import majority_vote
 from thalweg.errors import InputError
-from thalweg.optim._state import own_part
+from thalweg.optim._state import load_uncast, own_part
 from thalweg.optim._truncation import truncate_backward
-from thalweg.optim._update import Gradient, SparseRows, sign_step
+from thalweg.optim._update import Gradient, SparseRows, StepSize, sign_step
 
 STATE_VERSION = 1
 
 
 def take_over(model: nn.Module) -> None:
-    """Check the model, and close an earlier sign optimizer on it.
+    """Check the model, and close an earlier hooked optimizer on it.
 
     Left open, that one would keep stepping from its hooks, or its idle blocks would be taken for
     parameters that the user froze.
@@ -47,8 +47,8 @@ def _refuse_later_ddp(model: nn.Module, inputs: object) -> None:
     refuse_voting_under(DistributedDataParallel._active_ddp_module)
 
 
-class SignOptimizer(torch.optim.Optimizer):
-    """The base of :class:`ABSignSGD` and :class:`LayerwiseSignSGD`. Parameters go by index."""
+class HookedOptimizer(torch.optim.Optimizer):
+    """The base of the optimizers that take a model, not its parameters. These go by index."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class SignOptimizer(torch.optim.Optimizer):
         self._steps, self._seed, self._group = 0, int(seed), process_group
         self._ranks = place_or_alone(process_group)[1]
         if self._ranks > 1:
-            # Only signs travel from here on, so ranks that began apart would never meet.
+            # Weights do not travel from here on, so ranks that began apart would never meet.
             first = dist.get_process_group_ranks(process_group or dist.group.WORLD)[0]
             for parameter in model.parameters():
                 dist.broadcast(parameter.detach(), first, group=process_group)
@@ -99,7 +99,7 @@ class SignOptimizer(torch.optim.Optimizer):
     def close(self) -> None:
         """Remove the hooks and restore ``requires_grad``, such as before using another optimizer.
 
-        This also happens when the optimizer is freed, or another sign optimizer takes the model.
+        This also happens when the optimizer is freed, or another of its kind takes the model.
         """
         unregister_sink(self, self._parameters)
         self._deferred.clear()
@@ -117,7 +117,7 @@ class SignOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refuse a second group: the parameters are fixed by the model."""
         if self.param_groups:
-            raise InputError("A sign optimizer has one group; set rates apart with lr_scales=.")
+            raise InputError(f"{type(self).__name__} has one group; set rates apart by lr_scales=.")
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -129,7 +129,8 @@ class SignOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from :meth:`state_dict`, or raise ``ValueError`` if it is another's."""
         own = own_part(state_dict, STATE_VERSION)
-        if not {"names", *self._progress()} <= own.keys():
+        ours = self._progress()
+        if not {"names", *ours} <= own.keys() or own.get("kind") != ours.get("kind"):
             raise InputError(f"This is not the state of a {type(self).__name__}.")
         if own["names"] != self._names:
             raise InputError(
@@ -137,7 +138,7 @@ class SignOptimizer(torch.optim.Optimizer):
                 "with the same model, blocks, embeddings and frozen parameters."
             )
         self._restore(own)
-        super().load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
+        load_uncast(self, {key: state_dict[key] for key in ("state", "param_groups")})
         self._steps, self._seed, self._scales = own["steps"], own["seed"], list(own["scales"])
 
     def _progress(self) -> dict[str, Any]:
@@ -164,15 +165,17 @@ class SignOptimizer(torch.optim.Optimizer):
             dense = dense.to_dense()
         return Gradient(dense, self._deferred.pop(index, []))
 
-    def _move(self, index: int, gradient: Gradient, only_if: Tensor | None = None) -> None:
-        group = self.param_groups[0]
+    def _step_size(self, index: int) -> StepSize:
+        """Return how a parameter moves in this step."""
+        group, key = self.param_groups[0], (self._seed, self._steps, index)
+        return StepSize(float(group["lr"]) * self._scales[index], group["weight_decay"], key)
+
+    def _sign_step(self, index: int, gradient: Gradient, only_if: Tensor | None = None) -> None:
         vote = functools.partial(majority_vote, process_group=self._group)
         sign_step(
             self._parameters[index],
             gradient,
-            lr=float(group["lr"]) * self._scales[index],
-            weight_decay=group["weight_decay"],
-            key=(self._seed, self._steps, index),
+            self._step_size(index),
             vote=vote if self._ranks > 1 else None,
             only_if=only_if,
         )
@@ -190,7 +193,7 @@ def _scales_for(
     return [by_parameter.get(id(parameter), 1.0) for parameter in parameters]
 
 
-def _on_gradient(reference: "weakref.ref[SignOptimizer]", parameter: Tensor) -> None:
+def _on_gradient(reference: "weakref.ref[HookedOptimizer]", parameter: Tensor) -> None:
     optimizer, grad = reference(), parameter.grad
     if optimizer is None or grad is None:
         return

@@ -1,4 +1,4 @@
-"""Agreeing on the order of votes while each rank is inside its own backward pass.
+"""Agreeing on the order of collectives while each rank is inside its own backward pass.
 
 Ranks may finish gradients in different orders, or skip a tensor altogether, as with an expert that
 no token chose. Collectives must line up all the same. So in each round every rank names one tensor
@@ -12,7 +12,7 @@ import torch.distributed as dist
 _DONE = -1
 
 
-class RollCall:
+class ReadyOrder:
     """The rounds of one step."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:

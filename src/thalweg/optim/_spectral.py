@@ -1,0 +1,222 @@
+"""Adafactor with the top singular values of each update cut down, applied inside backward."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from thalweg.optim._in_backward import InBackwardOptimizer
+from thalweg.optim._spectral_rule import cut_spectrum_, first_basis, inverse_root, relative
+from thalweg.optim._state import state_dtype
+from thalweg.optim._update import Gradient, StepSize, row_chunks
+
+_BETA = 0.99
+# A table's row moves at less than the full rate if it has less than this share of the gradient.
+_RARE_SHARE = 1 / 4096
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+# Their weights have three axes, as stacked experts do.
+_CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
+
+
+class SpectralAdafactor(InBackwardOptimizer):
+    """Adafactor without momentum, with each update's top singular values cut down to the rest's.
+
+    For a matrix with gradient ``g``, and moving averages ``r`` and ``c`` of the row and column
+    means of ``g^2``::
+
+        u = g / sqrt(r c^T / mean(c))
+        u = u, with its top 32 singular values cut down to the typical one of the rest
+        w <- (1 - lr * weight_decay) * w - lr * u / rms(u)
+
+    A few directions rule each gradient and so limit the learning rate; cutting them lets all the
+    others learn. Vectors take ``g / sqrt(average of g^2)``. Embeddings and a ``transformers``
+    model's head take the first line alone, with rare rows slowed so that they do not drift.
+
+    A parameter moves inside backward, as soon as its gradient is complete, so the gradients never
+    exist together, and a second ``backward()`` before ``step()`` raises. To accumulate, use
+    ``micro_batch_size`` of ``thalweg.lm.causal_lm_loss``. 16-bit weights are rounded
+    stochastically. A tensor whose gradient is not finite on any rank is left alone and counted.
+
+    Args:
+        model: Any module, not wrapped in DDP. What is frozen now stays frozen.
+        lr: The root mean square of a matrix's step.
+        embeddings: Whether to train what lies outside the largest ``nn.ModuleList``: the
+            embeddings, the final norm and the head.
+        weight_decay: Decoupled decay.
+        process_group: The ranks that average their gradients. None means the default group where
+            one is initialised.
+        seed: Seeds the rounding. Give every rank the same.
+        lr_scales: A factor on the learning rate for each parameter that it names.
+
+    Raises:
+        ValueError: If an option is out of range, or nothing is trainable.
+        TypeError: If ``model`` is not a module, or is wrapped in DDP.
+
+    Example:
+        >>> model = nn.Linear(2, 1, bias=False)
+        >>> _ = nn.init.zeros_(model.weight)
+        >>> optimizer = SpectralAdafactor(model, lr=0.5)
+        >>> model(torch.tensor([3.0, -0.1])).sum().backward()
+        >>> optimizer.step()
+        >>> model.weight.detach().round(decimals=4).tolist()
+        [[-0.5, 0.5]]
+
+    Reference:
+        Noam Shazeer and Mitchell Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory
+        Cost", 2018, arXiv:1804.04235. The cut is thalweg's variant, after Muon and SPECTRA.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: float = 3e-4,
+        *,
+        embeddings: bool = True,
+        weight_decay: float = 0.0,
+        process_group: dist.ProcessGroup | None = None,
+        seed: int = 0,
+        lr_scales: Mapping[str, float] | None = None,
+    ) -> None:
+        super().__init__(
+            model,
+            lr,
+            embeddings=embeddings,
+            weight_decay=weight_decay,
+            process_group=process_group,
+            seed=seed,
+            lr_scales=lr_scales,
+        )
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        tables = (m for m in model.modules() if m is head or isinstance(m, _TABLES))
+        self._tables = {id(getattr(module, "weight", None)) for module in tables}
+        self._kernels = {id(m.weight) for m in model.modules() if isinstance(m, _CONVOLUTIONS)}
+
+    @torch.no_grad()
+    def _move(self, index: int, gradient: Gradient) -> None:
+        parameter, size = self._parameters[index], self._step_size(index)
+        weights, state = torch.atleast_1d(parameter.detach()), self.state[parameter]
+        if not weights.numel():
+            return
+        with torch.autocast(weights.device.type, enabled=False):
+            if id(parameter) in self._tables and weights.ndim == 2:
+                moved = self._move_table(weights, gradient, state, size)
+            elif weights.ndim == 1:
+                moved = _move_vector(weights, self._mean(gradient, weights, 0), state, size)
+            elif weights.ndim == 3 and id(parameter) not in self._kernels:
+                # The experts of a mixture are stacked, and each is a matrix of its own.
+                moved = [
+                    _move_matrix(w[0], self._mean(gradient, w, n)[0], state, size, n, len(weights))
+                    for n, w in enumerate(weights.split(1))
+                ] == [True] * len(weights)
+            else:
+                moved = _move_matrix(weights, self._mean(gradient, weights, 0), state, size, 0, 1)
+        if not moved:
+            self._skip()
+
+    def _mean(self, gradient: Gradient, rows: Tensor, start: int) -> Tensor:
+        """Return these rows' gradient, averaged over the ranks. The caller may overwrite it."""
+        values = gradient.rows(rows, start).to(state_dtype(rows)).contiguous()
+        if self._ranks > 1:
+            dist.all_reduce(values.div_(self._ranks), group=self._group)
+        return values
+
+    def _move_table(
+        self, weights: Tensor, gradient: Gradient, state: dict[str, Any], size: StepSize
+    ) -> bool:
+        """Step on a vocabulary in one pass, since its gradient is formed a few rows at a time.
+
+        So the column scales are those of the steps before, and the first step takes two passes.
+        """
+
+        def chunks() -> Iterator[tuple[int, Tensor, Tensor]]:
+            for start, rows in row_chunks(weights):
+                yield start, rows, self._mean(gradient, rows, start)
+
+        if not state or not state["columns"].any():
+            sums = torch.stack([values.square().sum(0) for _, _, values in chunks()])
+            columns = sums.sum(0) / len(weights)
+            if not columns.isfinite().all():
+                return False
+            state.update(step=0, columns=columns, rows=columns.new_zeros(len(weights)))
+        state["step"] += 1
+        share, whole = _share(state["step"]), True
+        column_scale = inverse_root(relative(state["columns"]))
+        damping, columns = (
+            _RARE_SHARE * len(weights) * state["columns"].mean(),
+            torch.zeros_like(column_scale),
+        )
+        for start, rows, values in chunks():
+            squares = values.square()
+            now, sums = squares @ column_scale.square() / rows.shape[1], squares.sum(0)
+            if not (now.isfinite().all() & sums.isfinite().all()):
+                whole = False
+                continue
+            columns += sums
+            mean = state["rows"][start : start + len(rows)].lerp_(now, share)
+            row_scale = inverse_root(mean + damping)
+            with size.moving(rows, start) as moved:
+                moved.addcmul_(values.mul_(column_scale), row_scale[:, None], value=-size.lr)
+        state["columns"].lerp_(columns / len(weights), share)
+        return whole
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Continue from :meth:`state_dict`, or raise ``ValueError`` if it is another's."""
+        super().load_state_dict(state_dict)
+        for state in self.state.values():
+            if "basis" in state:
+                state["basis"] = state["basis"].bfloat16()
+
+    def _progress(self) -> dict[str, Any]:
+        return super()._progress() | {"kind": "SpectralAdafactor"}
+
+
+def _share(step: int) -> float:
+    """Return the newest value's share in a moving average that is unbiased from step 1."""
+    return (1 - _BETA) / (1 - math.pow(_BETA, step))
+
+
+def _move_vector(weights: Tensor, gradient: Tensor, state: dict[str, Any], size: StepSize) -> bool:
+    squares = gradient.square()
+    if not squares.isfinite().all():
+        return False
+    state["step"] = state.get("step", 0) + 1
+    mean = state.setdefault("squares", torch.zeros_like(squares))
+    mean.lerp_(squares, _share(state["step"]))
+    with size.moving(weights, 0) as moved:
+        moved.addcmul_(gradient, inverse_root(mean), value=-size.lr)
+    return True
+
+
+def _move_matrix(
+    weights: Tensor, gradient: Tensor, state: dict[str, Any], size: StepSize, place: int, count: int
+) -> bool:
+    """Step on the matrix at ``place`` among the ``count`` that share ``state``."""
+    flat = gradient.view(len(gradient), -1)
+    tall = flat if len(flat) >= flat.shape[1] else flat.T
+    squares = tall.square()
+    row_now, column_now = squares.mean(1), squares.mean(0)
+    total = float(row_now.sum())
+    if not math.isfinite(total):
+        return False
+    if not state:
+        # Rounding the basis costs nothing, since it is only where the next iteration starts.
+        basis = first_basis(len(column_now), tall).to(torch.bfloat16)
+        state["step"] = torch.zeros(count, dtype=torch.int64)
+        fresh = {"rows": torch.zeros_like(row_now), "columns": torch.zeros_like(column_now)}
+        state.update({k: torch.stack([v] * count) for k, v in (fresh | {"basis": basis}).items()})
+    with size.moving(weights, place) as moved:
+        # An expert that no token chose only decays, and learns nothing about its scales.
+        if total:
+            share = _share(int(state["step"][place].add_(1)))
+            row_scale = inverse_root(state["rows"][place].lerp_(row_now, share))
+            column_scale = inverse_root(relative(state["columns"][place].lerp_(column_now, share)))
+            energy = squares @ column_scale.square() @ row_scale.square()
+            del squares
+            scales, basis = (row_scale[:, None], column_scale[:, None]), state["basis"][place]
+            factor, basis[:] = cut_spectrum_(tall, *scales, energy, basis.to(tall.dtype))
+            tall.mul_(scales[0] * factor).mul_(column_scale)
+            moved.sub_(gradient, alpha=size.lr)
+    return True
