@@ -1,13 +1,15 @@
 """The output head and its cross-entropy, a tile of the vocabulary at a time."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from thalweg._torch._compat import accumulates_gradients
 from thalweg._torch._protocols import sink_of
-from thalweg.lm._products import product
+from thalweg.lm._products import add_product_, product
 
 TILE = 1024
 
@@ -66,8 +68,22 @@ class _Head:
         return columns, columns == offsets
 
 
-def _walk(head: _Head, *, with_gradient: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the losses, the log-sum-exp and each loss's gradient for its hidden state.
+@dataclass(frozen=True)
+class _Softmax:
+    """What a walk over the vocabulary leaves, with a row for each position.
+
+    A label's own probability is kept apart from the others', as ``miss``, which is 1 less it times
+    the transform's slope. On a confident token, subtracting rounded values would leave only noise.
+    """
+
+    log_sum: Tensor
+    miss: Tensor
+    # If the logits are kept: each tile's odds, and the maximum that they are relative to.
+    tiles: list[tuple[Tensor, Tensor]]
+
+
+def _walk(head: _Head, *, gradient: bool, keep: bool) -> tuple[Tensor, _Softmax, Tensor | None]:
+    """Return the losses, the softmax and each loss's gradient for its hidden state.
 
     This is an online softmax: sums are kept relative to a running maximum, and rescaled when it
     rises. ``softmax @ W`` is gathered on the way, so the gradient needs no second walk.
@@ -75,79 +91,96 @@ def _walk(head: _Head, *, with_gradient: bool) -> tuple[Tensor, Tensor, Tensor |
     column = head.hidden.new_zeros((len(head.hidden), 1), dtype=head.precise)
     # Finite, so that a tile whose bias is all -inf gives zeros and not NaN.
     peak = torch.full_like(column, torch.finfo(head.precise).min)
-    total, picked = column.clone(), column.clone()
-    gathered = torch.zeros_like(head.hidden, dtype=head.precise) if with_gradient else None
+    others, picked, tiles = column.clone(), column.clone(), []
+    gathered = torch.zeros_like(head.hidden, dtype=head.precise) if gradient else None
     for start in range(0, len(head.weight), TILE):
         rows = head.weight[start : start + TILE].to(head.hidden.dtype)
         logits = head.logits(rows, start)
         columns, inside = head.places(start, len(rows))
         picked = torch.where(inside, logits.gather(1, columns), picked)
-        slope = head.transform.slope(logits) if with_gradient else None
+        slope = head.transform.slope(logits) if gradient or keep else None
         higher = torch.maximum(peak, logits.amax(1, keepdim=True))
         shrink, peak = (peak - higher).exp_(), higher
-        odds = logits.sub_(peak).exp_()
-        total.mul_(shrink).add_(odds.sum(1, keepdim=True))
+        odds = _put(logits.sub_(peak).exp_(), columns, inside, column)
+        others.mul_(shrink).add_(odds.sum(1, keepdim=True))
+        odds = (odds if slope is None else odds.mul_(slope)).to(rows.dtype)
         if gathered is not None:
-            odds = odds if slope is None else odds.mul_(slope)
-            gathered.mul_(shrink).add_(product(odds.to(rows.dtype), rows.T))
-    log_sum = total.log().add_(peak)
+            add_product_(gathered.mul_(shrink), odds, rows.T)
+        if keep:
+            tiles.append((odds, peak))
+    total = others + (picked - peak).exp_()
+    log_sum, miss, slope = total.log().add_(peak), others / total, head.transform.slope(picked)
+    miss = miss if slope is None else miss * slope
     if gathered is not None:
-        wanted, slope = head.weight[head.labels], head.transform.slope(picked)
-        gathered.div_(total).sub_(wanted if slope is None else wanted * slope)
-        gathered.mul_(head.transform.scale)
-    return (log_sum - picked)[:, 0], log_sum, gathered
+        gathered.div_(total).sub_(head.weight[head.labels] * miss).mul_(head.transform.scale)
+    return (log_sum - picked)[:, 0], _Softmax(log_sum, miss, tiles), gathered
+
+
+def _put(tile: Tensor, columns: Tensor, inside: Tensor, values: Tensor) -> Tensor:
+    """Write ``values`` at the labels that lie in this tile, in place."""
+    return tile.scatter_(1, columns, torch.where(inside, values, tile.gather(1, columns)))
 
 
 @dataclass(frozen=True)
 class _HeadGradient:
-    """The head's gradient as a recipe, in memory that does not depend on the vocabulary."""
+    """The head's gradient as a recipe. Without kept logits, its memory ignores the vocabulary."""
 
     head: _Head
-    log_sum: Tensor
+    softmax: _Softmax
     upstream: Tensor
 
     def for_logits(self, start: int, stop: int) -> Tensor:
-        """Return the gradient for the head's outputs ``start:stop``, one row a position."""
-        logits = self.head.logits(self.head.weight[start:stop], start)
-        slope = self.head.transform.slope(logits)
-        columns, inside = self.head.places(start, logits.shape[1])
-        errors = logits.sub_(self.log_sum).exp_().scatter_add_(1, columns, -inside.to(logits.dtype))
-        errors.mul_(self.upstream * self.head.transform.scale)
-        return errors if slope is None else errors.mul_(slope)
+        """Return the gradient for the head's outputs ``start:stop``, which lie in one tile."""
+        head, log_sum = self.head, self.softmax.log_sum
+        factor = self.upstream * head.transform.scale
+        if self.softmax.tiles:
+            (odds, peak), offset = self.softmax.tiles[start // TILE], start % TILE
+            errors = odds[:, offset : offset + stop - start] * (factor * (peak - log_sum).exp_())
+        else:
+            logits = head.logits(head.weight[start:stop], start)
+            slope = head.transform.slope(logits)
+            errors = logits.sub_(log_sum).exp_().mul_(factor)
+            errors = errors if slope is None else errors.mul_(slope)
+        return _put(errors, *head.places(start, errors.shape[1]), -self.softmax.miss * factor)
 
     def add_rows(self, out: Tensor, start: int) -> None:
-        hidden = self.head.hidden
-        for at in range(0, len(out), TILE):
-            rows = out[at : at + TILE]
-            errors = self.for_logits(start + at, start + at + len(rows))
-            rows += product(errors.to(hidden.dtype).T, hidden.T)
+        hidden, stop = self.head.hidden, start + len(out)
+        for tile in range(start - start % TILE, stop, TILE):
+            first, last = max(tile, start), min(tile + TILE, stop)
+            errors = self.for_logits(first, last).to(hidden.dtype)
+            add_product_(out[first - start : last - start], errors.T, hidden.T)
 
     def is_finite(self) -> Tensor:
         # A hidden state or weight that is not finite shows in the log-sum-exp.
-        return self.log_sum.isfinite().all() & self.upstream.isfinite().all()
+        return self.softmax.log_sum.isfinite().all() & self.upstream.isfinite().all()
 
 
 class _TiledLosses(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head) -> Any:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head, keep: bool
+    ) -> Any:
         with torch.autocast(hidden.device.type, enabled=False):
-            losses, log_sum, gathered = _walk(head, with_gradient=hidden.requires_grad)
-        ctx.save_for_backward(hidden, weight, log_sum, gathered, losses)
+            losses, softmax, gathered = _walk(head, gradient=hidden.requires_grad, keep=keep)
+        # Saved as tensors, so that backward frees them even if the caller holds on to the loss.
+        kept = (softmax.log_sum, softmax.miss, *itertools.chain(*softmax.tiles))
+        ctx.save_for_backward(hidden, weight, gathered, losses, *kept)
         ctx.parameter, ctx.rest = weight, (head.labels, head.bias, head.transform)
         return losses
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, log_sum, gathered, losses = ctx.saved_tensors
+        hidden, weight, gathered, losses, log_sum, miss, *tiles = ctx.saved_tensors
+        softmax = _Softmax(log_sum, miss, list(zip(tiles[::2], tiles[1::2], strict=True)))
         # An infinite loss can have a finite gradient; NaN tells the optimizer to skip the step.
         upstream = torch.where(losses.isfinite(), grad, torch.nan)[:, None]
         head = _Head(hidden.detach(), ctx.rest[0], weight.detach(), *ctx.rest[1:])
-        recipe = _HeadGradient(head, log_sum, upstream)
+        recipe = _HeadGradient(head, softmax, upstream)
         for_hidden = None if gathered is None else (gathered * upstream).to(hidden.dtype)
         for_weight = for_bias = None
         # False under autograd.grad, whose caller wants the gradient and the optimizer must not.
-        sink = sink_of(ctx.parameter) if torch.autograd._is_checkpoint_valid() else None
+        sink = sink_of(ctx.parameter) if accumulates_gradients() else None
         with torch.autocast(hidden.device.type, enabled=False):
             if ctx.needs_input_grad[1] and sink is not None:
                 sink.defer(ctx.parameter, recipe)
@@ -157,17 +190,25 @@ class _TiledLosses(torch.autograd.Function):
             if ctx.needs_input_grad[2]:
                 starts = range(0, len(weight), TILE)
                 for_bias = torch.cat([recipe.for_logits(at, at + TILE).sum(0) for at in starts])
-        return for_hidden, for_weight, for_bias, None
+        return for_hidden, for_weight, for_bias, None, None
 
 
 def tiled_losses(
-    hidden: Tensor, labels: Tensor, layer: torch.nn.Linear, transform: LogitTransform
+    hidden: Tensor,
+    labels: Tensor,
+    layer: torch.nn.Linear,
+    transform: LogitTransform,
+    keep: bool = False,
 ) -> Tensor:
-    """Return the cross-entropy ``(n,)`` of hidden states ``(n, d)`` against labels ``(n,)``."""
+    """Return the cross-entropy ``(n,)`` of hidden states ``(n, d)`` against labels ``(n,)``.
+
+    With ``keep``, the logits stay in memory for the head's own gradient, and are computed once.
+    """
     weight, kind = layer.weight, layer.weight.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     hidden = hidden.to(weight.device, dtype)
     # A copy, because the bias may take its step before the weight's gradient is rebuilt.
     bias = None if layer.bias is None else layer.bias.detach().clone()
     head = _Head(hidden.detach(), labels.to(weight.device), weight.detach(), bias, transform)
-    return _TiledLosses.apply(hidden, weight, layer.bias, head)
+    keep = keep and weight.requires_grad and torch.is_grad_enabled()
+    return _TiledLosses.apply(hidden, weight, layer.bias, head, keep)

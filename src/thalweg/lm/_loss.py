@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,16 +15,19 @@ from thalweg._checks import check_integer
 from thalweg._torch._voting import refuse_voting_under
 from thalweg.errors import InputError
 from thalweg.lm._head import LogitTransform
+from thalweg.lm._kernels._chooser import fast_kernels
+from thalweg.lm._packing import Pack, attending_by_row
 from thalweg.lm._padding import Padding, skipping
 from thalweg.lm._passes import (
     IGNORED,
     host_checkpointing_off,
-    recomputing,
     sparse_embeddings,
     tiled_forward,
 )
 from thalweg.lm._probe import support_of
+from thalweg.lm._probe_batching import batching_of
 from thalweg.lm._products import float32_compute
+from thalweg.lm._recompute import MicroBatches, recomputing
 
 
 def causal_lm_loss(
@@ -34,6 +39,10 @@ def causal_lm_loss(
     num_items: float | Tensor | None = None,
     position_ids: Tensor | None = None,
     keep_layers: int = 1,
+    keep_logits: bool = False,
+    micro_batch_size: int | None = None,
+    pack: bool = False,
+    bf16_products: bool = False,
 ) -> Tensor:
     """Return Hugging Face's causal language-model loss, without forming the logits.
 
@@ -41,9 +50,9 @@ def causal_lm_loss(
 
     Layers are recomputed in backward, whether or not the model's own checkpointing is on. On a
     CPU, 16-bit weights are computed with in float32, and the linear layers leave out what follows
-    a row's last trained token. If a sign optimizer trains the vocabulary matrix, its gradient goes
-    straight to that optimizer and ``.grad`` stays None; with any other optimizer every ``.grad``
-    is as usual.
+    a row's last trained token. If ``SpectralAdafactor`` or a sign optimizer trains the vocabulary
+    matrix, its gradient goes straight to that optimizer and ``.grad`` stays None; with any other
+    optimizer every ``.grad`` is as usual.
 
     At first use the model is compared with its stock pass on a few tokens. Where a lean pass
     would change the result, the stock one runs instead, with a warning.
@@ -58,6 +67,17 @@ def causal_lm_loss(
         position_ids: As for the model, such as for packed rows.
         keep_layers: How many of the top layers keep their activations and are not recomputed.
             It trades memory for time, and does not change the result.
+        keep_logits: Keep the logits until the head's own gradient is formed. That takes their
+            memory, and saves computing them a second time.
+        micro_batch_size: How many rows a recomputed layer takes at once. Each layer sees all the
+            micro-batches before the next one begins, so its gradient is complete in one backward
+            pass: this is how an optimizer that steps inside backward accumulates. What remains of
+            the whole batch is each layer's input.
+        pack: Join the rows into one sequence, without their padding, where the model was seen to
+            keep them apart. Leading tokens that the rows share are computed once. It applies
+            only without ``attention_mask`` and ``position_ids``.
+        bf16_products: On a CPU, compute with bfloat16 weights as they are. That is faster where
+            the processor has AVX512-BF16, AMX or Arm's bf16, and many times slower elsewhere.
 
     Returns:
         A scalar, which is 0 if no position is trained.
@@ -75,10 +95,11 @@ def causal_lm_loss(
         True
     """
     inputs = _given(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids)
-    with _lean_pass(model, input_ids, labels, keep_layers) as (targets, tiled, options):
+    speed = _Speed(keep_layers, keep_logits, micro_batch_size, pack, bf16_products)
+    with _lean_pass(model, inputs, labels, speed) as (targets, tiled, options):
         count = (targets != IGNORED).sum()
         if tiled is not None:
-            total = tiled(inputs).sum()
+            total = tiled().sum()
         else:
             out = model(**inputs, labels=labels, **options)
             total = out.loss * count if count else out.logits[:, :0].sum().float()
@@ -94,6 +115,10 @@ def causal_lm_logps(
     *,
     position_ids: Tensor | None = None,
     keep_layers: int = 1,
+    keep_logits: bool = False,
+    micro_batch_size: int | None = None,
+    pack: bool = False,
+    bf16_products: bool = False,
 ) -> Tensor:
     """Return each row's log-probability of its labelled tokens, without forming the logits.
 
@@ -108,10 +133,11 @@ def causal_lm_logps(
         True
     """
     inputs = _given(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids)
-    with _lean_pass(model, input_ids, labels, keep_layers) as (targets, tiled, options):
+    speed = _Speed(keep_layers, keep_logits, micro_batch_size, pack, bf16_products)
+    with _lean_pass(model, inputs, labels, speed) as (targets, tiled, options):
         labelled = targets != IGNORED
         if tiled is not None:
-            losses = tiled(inputs)
+            losses = tiled()
         else:
             # Prompt tuning puts positions of its own in front.
             logits = model(**inputs, **options).logits[:, -labels.shape[1] :][labelled]
@@ -124,40 +150,92 @@ def _given(**inputs: Tensor | None) -> dict[str, Tensor]:
     return {name: value for name, value in inputs.items() if value is not None}
 
 
+@dataclass(frozen=True)
+class _Speed:
+    """The options that change a pass's time and memory, and its result by rounding at most."""
+
+    keep_layers: int
+    keep_logits: bool
+    micro_batch_size: int | None
+    pack: bool
+    bf16_products: bool
+
+    def __post_init__(self) -> None:
+        check_integer("keep_layers", self.keep_layers, least=0)
+        if self.micro_batch_size is not None:
+            check_integer("micro_batch_size", self.micro_batch_size, least=1)
+
+
 @contextlib.contextmanager
 def _lean_pass(
-    model: nn.Module, input_ids: Tensor, labels: Tensor, keep_layers: int
-) -> Iterator[tuple[Tensor, Callable[[dict[str, Tensor]], Tensor] | None, dict[str, bool]]]:
+    model: nn.Module, inputs: dict[str, Tensor], labels: Tensor, speed: _Speed
+) -> Iterator[tuple[Tensor, Callable[[], Tensor] | None, dict[str, bool]]]:
     """Make the swaps that a model allows.
 
     Yields the targets; the tiled pass, or None if the model needs its own; and that one's options.
     """
-    check_integer("keep_layers", keep_layers, least=0)
     core = _unwrap(model)
     head = core.get_output_embeddings()
-    targets = _shift(input_ids, labels, getattr(head, "out_features", None))
+    targets = _shift(inputs["input_ids"], labels, getattr(head, "out_features", None))
     support, tiled = support_of(core), None
-    padding = Padding.of(targets)
+    pack, pieces = _arrange(core, inputs, targets, speed)
+    padding = None if pack else Padding.of(targets)
+    native = speed.bf16_products and core.get_input_embeddings().weight.dtype == torch.bfloat16
 
     @contextlib.contextmanager
-    def swaps(part: nn.Module) -> Iterator[None]:
-        """Those that a recomputed layer needs again."""
-        with (
-            host_checkpointing_off(part),
-            float32_compute(core) if support.float32 else contextlib.nullcontext(),
-            skipping(part, padding, support.positionwise) if padding else contextlib.nullcontext(),
-        ):
+    def swaps(part: nn.Module, piece: int | None = None) -> Iterator[None]:
+        """Those that a recomputed layer needs again, for one micro-batch or for all."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(host_checkpointing_off(part))
+            if support.float32 and not native:
+                stack.enter_context(float32_compute(core))
+            if support.tiled:
+                stack.enter_context(fast_kernels(part))
+            if padding:
+                stack.enter_context(skipping(part, padding, support.positionwise))
+            if pack:
+                groups = pack.groups if piece is None else [pack.groups[piece]]
+                stack.enter_context(attending_by_row(core, groups))
             yield
+
+    def switch(piece: int) -> contextlib.AbstractContextManager[Any]:
+        return attending_by_row(core, [pack.groups[piece]]) if pack else contextlib.nullcontext()
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(swaps(core))
         if support.cacheless:
-            stack.enter_context(recomputing(core, keep_layers, swaps))
+            stack.enter_context(recomputing(core, speed.keep_layers, swaps, pieces, switch))
         if support.tiled:
             stack.enter_context(sparse_embeddings(core))
             transform = LogitTransform.from_config(core.config)
-            tiled = functools.partial(tiled_forward, model, head, transform, targets=targets)
+            given = (pack.inputs, pack.targets) if pack else (inputs, targets)
+            tiled = functools.partial(
+                tiled_forward, model, head, transform, *given, speed.keep_logits
+            )
         yield targets, tiled, {"use_cache": not support.cacheless, "return_dict": True}
+
+
+def _arrange(
+    core: Any, inputs: dict[str, Tensor], targets: Tensor, speed: _Speed
+) -> tuple[Pack | None, MicroBatches | None]:
+    """Return the rows as a pack, and as micro-batches, as far as is asked for and allowed."""
+    rows, length = targets.shape
+    size = min(rows, speed.micro_batch_size or rows)
+    if not speed.pack and size == rows:
+        return None, None
+    allowed = batching_of(core)
+    if size < rows and not allowed.micro_batches:
+        message = f"{type(core).__name__} cannot be split into micro-batches, so it takes all rows."
+        warnings.warn(message, stacklevel=5)
+        size = rows
+    packs = speed.pack and len(inputs) == 1 and length <= allowed.longest_packed_row
+    if packs and (pack := Pack.of(inputs["input_ids"], targets, size)):
+        several = len(pack.groups) > 1
+        return pack, MicroBatches(list(map(len, pack.groups)), packed=True) if several else None
+    if size == rows:
+        return None, None
+    sizes = [min(size, rows - start) for start in range(0, rows, size)]
+    return None, MicroBatches(sizes, packed=False, whole=allowed.whole)
 
 
 def _unwrap(model: Any) -> Any:

@@ -4,25 +4,20 @@ The swaps last for one call. The model keeps its classes, hooks and state dict.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from thalweg._torch._layers import find_layers
 from thalweg._torch._protocols import sink_of
 from thalweg.lm._head import LogitTransform, tiled_losses
 
 IGNORED = -100
-Swaps = Callable[[nn.Module], contextlib.AbstractContextManager[Any]]
 
 
 @contextlib.contextmanager
-def swapped(module: nn.Module, name: str, value: object) -> Iterator[None]:
-    """Give one module another value of an attribute or method, for a while."""
+def swapped(module: object, name: str, value: object) -> Iterator[None]:
+    """Give one object another value of an attribute or method, for a while."""
     own = vars(module)
     before = {name: own[name]} if name in own else {}
     own[name] = value
@@ -44,26 +39,6 @@ def host_checkpointing_off(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def recomputing(model: nn.Module, keep_layers: int, swaps: Swaps) -> Iterator[None]:
-    """Recompute all layers but the top ``keep_layers`` in backward, again under their ``swaps``."""
-
-    def call(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(
-            functools.partial(forward, **kwargs),
-            *args,
-            use_reentrant=False,
-            context_fn=lambda: (contextlib.nullcontext(), swaps(layer)),
-        )
-
-    layers = list(find_layers(model) or []) if torch.is_grad_enabled() else []
-    with contextlib.ExitStack() as stack:
-        for layer in dict.fromkeys(layers[: max(0, len(layers) - keep_layers)]):
-            lean = functools.partial(call, layer, layer.forward)
-            stack.enter_context(swapped(layer, "forward", lean))
-        yield
-
-
-@contextlib.contextmanager
 def sparse_embeddings(model: nn.Module) -> Iterator[None]:
     """Have each embedding whose optimizer takes sparse gradients produce one."""
     with contextlib.ExitStack() as stack:
@@ -80,6 +55,7 @@ def tiled_forward(
     transform: LogitTransform,
     inputs: dict[str, Any],
     targets: Tensor,
+    keep_logits: bool = False,
 ) -> Tensor:
     """Return the loss of each position whose entry in ``targets`` (already shifted) is a token."""
     found: list[Tensor] = []
@@ -87,7 +63,7 @@ def tiled_forward(
     def score(hidden: Tensor) -> Tensor:
         labelled = targets != IGNORED
         kept = hidden[labelled.to(hidden.device)]
-        found.append(tiled_losses(kept, targets[labelled], head, transform))
+        found.append(tiled_losses(kept, targets[labelled], head, transform, keep_logits))
         # One position of logits for the model to finish with. It hangs on the losses, since
         # DistributedDataParallel walks the output's graph to learn which parameters were used.
         return found[-1].sum().expand(1, 1, head.out_features).clone()

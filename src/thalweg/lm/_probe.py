@@ -5,7 +5,7 @@ import functools
 import math
 import warnings
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,10 +43,7 @@ def support_of(model: Any) -> Support:
     balanced = bool(getattr(model.config, "output_router_logits", False))
     key = (type(head), transform, balanced, next(model.parameters()).dtype)
     if model not in _KNOWN or _KNOWN[model][0] != key:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.no_grad())
-            for module in model.modules():
-                stack.enter_context(swapped(module, "training", False))
+        with evaluating(model):
             # An adapter on the head that starts at zero would pass any comparison, and an
             # auxiliary loss can be too small to show in one.
             support = _probe(model, transform, plain=type(head) is nn.Linear and not balanced)
@@ -55,6 +52,22 @@ def support_of(model: Any) -> Support:
         _KNOWN[model] = (key, support)
         _warn(type(model).__name__, support)
     return _KNOWN[model][1]
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch dropout and gradients off for a while, without calling the modules' ``train``."""
+    with torch.no_grad(), contextlib.ExitStack() as stack:
+        for module in model.modules():
+            stack.enter_context(swapped(module, "training", False))
+        yield
+
+
+def tolerance_for(model: Any, float32: bool) -> float:
+    """Return how far two passes may differ by rounding, as a share of the largest value."""
+    table = model.get_input_embeddings().weight
+    narrow = table.element_size() < 4 and not (table.is_cpu and float32)
+    return 3e-2 if narrow or torch.is_autocast_enabled(table.device.type) else 1e-3
 
 
 def _probe(model: Any, transform: LogitTransform, *, plain: bool) -> Support | None:
@@ -66,15 +79,12 @@ def _probe(model: Any, transform: LogitTransform, *, plain: bool) -> Support | N
         with float32_compute(model):
             return model(input_ids=ids, use_cache=False) is not None
 
-    float32 = not table.is_cpu or _holds(runs)
+    float32 = not table.is_cpu or holds(runs)
     with float32_compute(model) if float32 else contextlib.nullcontext():
         stock = model(input_ids=ids, labels=ids, use_cache=True, return_dict=True)
         if not stock.loss.isfinite():
             return None
-        rough = torch.is_autocast_enabled(ids.device.type) or (
-            table.element_size() < 4 and not (table.is_cpu and float32)
-        )
-        tolerance = 3e-2 if rough else 1e-3
+        tolerance = tolerance_for(model, float32)
 
         def close(ours: Tensor, theirs: Tensor) -> bool:
             gap = (ours.float() - theirs.float()).abs().nan_to_num(0.0).max()
@@ -91,9 +101,9 @@ def _probe(model: Any, transform: LogitTransform, *, plain: bool) -> Support | N
             return close(ours, stock.loss) and close(transform.apply_(wide), ends)
 
         cacheless = close(model(ids, use_cache=False, return_dict=True).logits, stock.logits)
-        tiled = cacheless and plain and _holds(same_head)
+        tiled = cacheless and plain and holds(same_head)
         able: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        skips = tiled and table.is_cpu and _holds(lambda: _ignores_padding(model, able, close))
+        skips = tiled and table.is_cpu and holds(lambda: _ignores_padding(model, able, close))
         return Support(float32, cacheless, tiled, able if skips else ())
 
 
@@ -130,13 +140,13 @@ def _ignores_padding(
     return bool(lean.isfinite().all()) and close(lean[live], stock[live])
 
 
-def _holds(check: Callable[[], bool]) -> bool:
+def holds(check: Callable[[], bool]) -> bool:
     """Run a check; a model that raises under a swap does not allow that swap."""
     try:
         return check()
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, IndexError, TypeError):
+    except (RuntimeError, LookupError, TypeError, ValueError, AttributeError):
         return False
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from thalweg._torch._compat import cpu_has_bf16_products
 from thalweg._torch._grafts import graft, placeholder
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -50,7 +51,7 @@ def prefers_onednn() -> bool:
     return "AuthenticAMD" in description and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
-if prefers_onednn():
+if prefers_onednn() or cpu_has_bf16_products():
     # oneDNN keeps the kernels of 1,024 shapes, most of a megabyte each, and every new row length
     # brings a dozen shapes. These variables are the only dial, and are read at its first use.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
@@ -71,6 +72,14 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if _suits_onednn(left, len(right)) and (right.is_contiguous() or right.T.is_contiguous()):
         return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return left @ right.T
+
+
+def add_product_(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add :func:`product` to ``out``, with no matrix in between where the library can."""
+    if out.dtype == left.dtype == right.dtype and not _suits_onednn(left, len(right)):
+        out.addmm_(left, right.T)
+    else:
+        out += product(left, right)
 
 
 def _suits_onednn(left: Tensor, outputs: int) -> bool:

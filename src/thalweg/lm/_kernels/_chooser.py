@@ -1,0 +1,99 @@
+"""Putting a kernel in place of a model's own code, where the two were seen to agree."""
+
+import contextlib
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from thalweg.lm._kernels._cpu import rms_norm, rotary
+from thalweg.lm._passes import swapped
+
+_ROTARY = "apply_rotary_pos_emb"
+# For each norm, what it adds to its weight; None if the kernel does not reproduce it.
+_OFFSETS: "weakref.WeakKeyDictionary[nn.Module, float | None]" = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def fast_kernels(root: nn.Module) -> Iterator[None]:
+    """Use the kernels below ``root``, if it is on a CPU and not under autocast."""
+    first = next(root.parameters(), None)
+    with contextlib.ExitStack() as stack:
+        if first is not None and first.is_cpu and not torch.is_autocast_enabled("cpu"):
+            sources = set()
+            for module in root.modules():
+                sources.add(type(module).__module__)
+                if (offset := _offset_of(module)) is not None:
+                    forward = functools.partial(_norm, module, module.forward, offset)
+                    stack.enter_context(swapped(module, "forward", forward))
+            for source in (sys.modules[n] for n in sources if n.startswith("transformers.models.")):
+                own = getattr(source, _ROTARY, None)
+                # A partial is ours, from a pass that is still going on.
+                if own is not None and not isinstance(own, functools.partial) and _is_rotary(own):
+                    stack.enter_context(swapped(source, _ROTARY, functools.partial(_turn, own)))
+        yield
+
+
+def _eps(module: nn.Module) -> Any:
+    return getattr(module, "variance_epsilon", getattr(module, "eps", None))
+
+
+def _offset_of(module: Any) -> float | None:
+    if not type(module).__name__.endswith("RMSNorm") or "forward" in vars(module):
+        return None
+    weight = getattr(module, "weight", None)
+    if type(weight) is not nn.Parameter or weight.ndim != 1 or not isinstance(_eps(module), float):
+        return None
+    if module not in _OFFSETS:
+        # Rows of very different sizes, so that epsilon shows. The weight is not the module's own,
+        # which may be all ones or all zeros.
+        x = _numbers(3, len(weight)) * torch.tensor([[1e-4], [1e-2], [10.0]])
+        other, found = _numbers(len(weight)), None
+        with contextlib.suppress(RuntimeError, TypeError, ValueError), torch.no_grad():
+            with swapped(module, "weight", other):
+                theirs = module.forward(x)
+            alike = (n for n in (0.0, 1.0) if _agree(rms_norm(x, other, _eps(module), n), theirs))
+            found = next(alike, None)
+        _OFFSETS[module] = found
+    return _OFFSETS[module]
+
+
+def _norm(module: Any, own: Callable[..., Any], offset: float, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != 1 or args[0].shape[-1] != len(module.weight) or not args[0].numel():
+        return own(*args, **kwargs)
+    return rms_norm(args[0], module.weight, _eps(module), offset)
+
+
+@functools.cache
+def _is_rotary(own: Callable[..., Any]) -> bool:
+    query, key = _numbers(2, 2, 4, 3, 8)
+    cos, sin = _numbers(2, 2, 3, 8)
+    try:
+        theirs = own(query, key, cos, sin)
+    except (RuntimeError, TypeError, ValueError, LookupError):
+        return False
+    ours = rotary(query, key, cos, sin)
+    return isinstance(theirs, tuple) and len(theirs) == 2 and all(map(_agree, ours, theirs))
+
+
+def _turn(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Take the calls that are like the one that was checked, and leave the others."""
+    plain = not kwargs and len(args) == 4 and all(isinstance(part, Tensor) for part in args)
+    if plain and [part.ndim for part in args] == [4, 4, 3, 3]:
+        alike = len({(part.shape[-1], part.dtype, part.is_cpu) for part in args}) == 1
+        if alike and args[0].is_cpu and not (args[2].requires_grad or args[3].requires_grad):
+            return rotary(*args)
+    return own(*args, **kwargs)
+
+
+def _numbers(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+
+
+def _agree(ours: Tensor, theirs: Any) -> bool:
+    alike = isinstance(theirs, Tensor) and ours.shape == theirs.shape
+    return alike and torch.allclose(ours, theirs.to(ours.dtype), rtol=1e-4, atol=1e-6)
