@@ -29,7 +29,7 @@ def measure(optimizer: str, *, instant: bool) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    _config.INSTANT_OPTIMIZERS = _settings.OPTIMIZERS
+    _config.OPTIMIZERS["adamw"] = ()  # which leaves the flag to every optimizer
     path = RESULTS / "finetune_instant.json"
     runs = json.loads(path.read_text())["runs"] if path.exists() else []
     runs = [run for run in runs if run["optimizer"] not in sys.argv[1:]]

@@ -23,7 +23,7 @@ def test_the_flags_and_both_functions_have_the_same_options_and_defaults():
         given = inspect.signature(function).parameters
         assert given.keys() - {"dry_run", "as_json", "on_step"} == names
         defaults = {name: given[name].default for name in names} | {"out": None}
-        seen.append(FinetuneConfig.from_arguments(defaults | {"model": "m", "data": "d"}))
+        seen.append(FinetuneConfig.from_arguments(**defaults | {"model": "m", "data": "d"}))
     assert seen[0] == seen[1] == seen[2]
 
 
@@ -48,7 +48,8 @@ def test_a_run_prints_its_result_on_stdout_and_its_progress_on_stderr(llama, row
     assert f"{record['eval_loss_after']:.4f} after" in done.stdout
     assert str(out / "report.html") in done.stdout
     assert f"lr {record['settings']['lr']:g} (auto)" in done.stderr
-    assert "tokens/s" in done.stderr and "tokens/s" not in done.stdout
+    assert "tokens/s" in done.stderr and "left" not in done.stdout
+    assert f"{record['tokens_per_second']:,.0f} tokens/s" in done.stdout
 
 
 @pytest.mark.parametrize(

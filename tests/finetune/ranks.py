@@ -21,8 +21,7 @@ def stop(step):
 
 for optimizer in OPTIMIZERS:
     # 36 rows in batches of 5 end on a single row, so one rank goes without.
-    options = {"optimizer": optimizer, "batch_size": 5, "samples": 0}
-    options |= {} if optimizer == "layerwise" else {"micro_batch_size": 2}
+    options = {"optimizer": optimizer, "batch_size": 5, "micro_batch_size": 2, "samples": 0}
     finetune(model, data, out=out / optimizer, **options)
     with pytest.raises(KeyboardInterrupt):
         finetune(model, data, out=out / f"{optimizer}-resumed", **options, on_step=stop)

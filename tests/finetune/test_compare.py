@@ -19,7 +19,6 @@ from thalweg.errors import TrainingError
 from thalweg.finetune import compare_optimizers, finetune
 from thalweg.finetune._compare import _process, _rows, _run, _trial
 from thalweg.finetune._data._prepare import load_prepared
-from thalweg.finetune._planner import _recipe as _plan
 from thalweg.finetune._train import _trainer as _loop
 
 SHORT = {"minutes": 0.2, "trials": 2, "seeds": 2}
@@ -36,7 +35,7 @@ def jobs(monkeypatch, blank_plots):
 
     monkeypatch.setattr(_run, "run_apart", here)
     monkeypatch.setattr(_loop, "time", types.SimpleNamespace(monotonic=ticks.__next__))
-    monkeypatch.setattr(_plan, "time", types.SimpleNamespace(monotonic=lambda: next(ticks) / 4))
+    monkeypatch.setattr(_trial, "guess_steps", lambda *_: 12)
     return seen
 
 
@@ -48,14 +47,14 @@ def test_the_flags_are_the_functions_options():
     flags, options = (inspect.signature(f).parameters for f in (command, compare_optimizers))
     assert flags.keys() - {"as_json"} == options.keys() - {"on_step"}
     differing = {n for n in flags.keys() & options.keys() if flags[n].default != options[n].default}
-    assert differing == {"device", "optimizers"}
+    assert differing == {"optimizers"}
     assert tuple(flags["optimizers"].default.split(",")) == options["optimizers"].default
 
 
 def test_all_get_the_same_time_tuning_batch_and_seeds(llama, rows_file, tmp_path, jobs):
     result = compare_optimizers(llama, rows_file, out=(out := tmp_path / "out"), **SHORT)
-    assert list(result) == ["layerwise", "absignsgd", "lora", "adamw"]
-    assert len(jobs) == 1 + 4 * 4 and len({job["settings"]["batch_size"] for job in jobs}) == 1
+    assert list(result) == ["spectral", "layerwise", "absignsgd", "lora", "adamw"]
+    assert len(jobs) == 1 + 5 * 4 and len({job["settings"]["batch_size"] for job in jobs}) == 1
     for arm in result.values():
         assert (len(arm.trials), arm.means["train_seconds"]) == (2, 12)
         assert [run.seed for run in arm.runs] == [run.seed for run in result["lora"].runs]
@@ -122,7 +121,7 @@ def test_only_an_optimizer_shown_to_be_better_replaces_the_baseline(
     names = ["layerwise", "lora", "adamw"]
 
     def train(self, *_):
-        loss = 10 + losses[names.index(self.settings.optimizer)]
+        loss = 10 + losses[names.index(self.config.optimizer)]
         return {"validation": loss, "test": loss, "steps": 3, "peak_memory_bytes": 1, "notices": []}
 
     monkeypatch.setattr(_trial._Trial, "train", train)
@@ -164,14 +163,14 @@ def test_lora_is_left_out_with_a_notice_where_peft_is_missing(
 
 
 def test_an_optimizer_that_does_not_fit_fails_alone(llama, rows_file, tmp_path, jobs, monkeypatch):
-    def load(self, *args, real=_trial.Outline.load):
-        if self.settings.optimizer == "adamw":
+    def load(self, *args, real=_trial._Trial.load):
+        if self.config.optimizer == "adamw":
             raise TrainingError("Out of memory.")
         return real(self, *args)
 
     options = SHORT | {"out": tmp_path / "a", "optimizers": "layerwise,adamw"}
     with monkeypatch.context() as patch:
-        patch.setattr(_trial.Outline, "load", load)
+        patch.setattr(_trial._Trial, "load", load)
         assert "adamw failed: Out of memory." in str(
             compare_optimizers(llama, rows_file, **options)
         )

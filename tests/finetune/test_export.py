@@ -12,9 +12,10 @@ from tests import tiny
 from tests.finetune import families
 from thalweg.finetune import finetune
 from thalweg.finetune._model import _names
-from thalweg.finetune._model._lora import add_adapters, count_adapter_weights, merge_adapters
+from thalweg.finetune._model._lora import add_adapters, merge_adapters
 from thalweg.finetune._model._tokens import separate_untrained_tokens
 from thalweg.finetune._output import _export
+from thalweg.finetune._planner._shapes import ModelShapes
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 
@@ -179,7 +180,7 @@ def test_a_folder_that_is_not_a_whole_model_is_refused(source, tune, name, text,
 def test_merged_expert_adapters_compute_what_was_trained(tmp_path, family):
     model = AutoModelForCausalLM.from_pretrained(families.save(tmp_path, family, torch.float32))
     ids, names, count = tiny.batch(vocabulary=200)["input_ids"].cpu(), set(model.state_dict()), 0
-    start, forecast = model(ids).logits, count_adapter_weights(model, 2)
+    start, forecast = model(ids).logits, 2 * ModelShapes.of(model).matrix_sides
     wrapper = add_adapters(model, 2, seed=0)
     assert torch.allclose(model(ids).logits, start, atol=1e-6)
     for name, weight in model.named_parameters():

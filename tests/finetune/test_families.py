@@ -16,7 +16,7 @@ ROW = {"prompt": "What is it?", "completion": "It is the user"}
 @pytest.fixture(autouse=True)
 def _short_general_text(monkeypatch):
     """Scoring the general text would take most of each run."""
-    monkeypatch.setattr("thalweg.finetune._run.general_rows", lambda info: [])
+    monkeypatch.setattr("thalweg.finetune._train._evaluation.general_rows", lambda info: [])
 
 
 def stock_loss(folder, family):

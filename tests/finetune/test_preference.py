@@ -135,9 +135,17 @@ def test_it_learns_and_resumes_exactly_without_scoring_the_reference_again(
 
 
 def test_a_short_run_scores_only_the_pairs_that_it_reaches(llama, pairs, tmp_path, monkeypatch):
-    passes, real = [], _preference.causal_lm_logps
-    monkeypatch.setattr(_preference, "causal_lm_logps", lambda *a: passes.append(1) or real(*a))
-    record = finetune(llama, pairs, out=tmp_path / "a", max_steps=2, batch_size=1, samples=0)
+    passes, real = [], _preference.pair_rows
+    monkeypatch.setattr(_preference, "pair_rows", lambda some: passes.extend(some) or real(some))
+    record = finetune(
+        llama,
+        pairs,
+        out=tmp_path / "a",
+        max_steps=2,
+        batch_size=1,
+        samples=0,
+        optimizer="layerwise",
+    )
     assert len(passes) == 2 + 2 * 4 and not record["skipped_steps"]
     assert any("whatever --beta" in notice for notice in record["notices"])
 

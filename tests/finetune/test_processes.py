@@ -6,7 +6,8 @@ import pytest
 
 from tests import processes, tiny
 from thalweg.finetune import finetune
-from thalweg.finetune._config import OPTIMIZERS, SIGN_OPTIMIZERS
+from thalweg.finetune._config import OPTIMIZERS
+from thalweg.finetune._optimizers._specs import SPECS
 
 
 def test_every_optimizer_shares_the_batch_and_resumes_exactly(llama, rows_file, tmp_path):
@@ -21,7 +22,7 @@ def test_every_optimizer_shares_the_batch_and_resumes_exactly(llama, rows_file, 
         assert shared["eval_loss_after"] < shared["eval_loss_before"]
         losses = [[line["loss"] for line in processes.metrics(run)] for run in (one, two)]
         apart = tiny.share_apart(tiny.saved_weights(one), tiny.saved_weights(two), 1e-5)
-        if optimizer in SIGN_OPTIMIZERS:
+        if SPECS[optimizer].reduction == "vote":
             assert losses[0][0] == pytest.approx(losses[1][0], rel=1e-5)
             assert apart > 0.1
         else:
@@ -33,7 +34,7 @@ def test_every_optimizer_shares_the_batch_and_resumes_exactly(llama, rows_file, 
 
 def test_the_command_speaks_once_and_a_tie_moves_nothing(model_folder, rows_file, tmp_path):
     model, out = model_folder(), tmp_path / "out"
-    flags = ("--out", out, "--max-steps", 1, "--lr", 0.01, "--json")
+    flags = ("--out", out, "--max-steps", 1, "--lr", 0.01, "--optimizer", "layerwise", "--json")
     done = processes.succeed(
         "-m", "thalweg", "finetune", model, rows_file, *flags, ranks=2, cold=True
     )

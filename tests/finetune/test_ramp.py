@@ -91,10 +91,10 @@ def test_on_two_processes_a_plan_gives_the_losses_of_one(llama, rows_file, tmp_p
     assert json.loads(done.stdout)["steps"] == 5 and one == pytest.approx(two, rel=1e-4)
 
 
-def test_under_layerwise_the_forecast_is_that_of_the_largest_batch(tmp_path):
+def test_the_forecast_is_that_of_the_largest_batch(tmp_path):
     model = tiny.save(tmp_path / "model", width=256)
     rows = tiny.write_rows(
-        tmp_path / "a.jsonl", [{"prompt": f"{n}", "completion": "a" * 200} for n in range(70)]
+        tmp_path / "a.jsonl", [{"prompt": f"{n:02}", "completion": "a" * 200} for n in range(70)]
     )
 
     def forecast(**options):
@@ -104,7 +104,7 @@ def test_under_layerwise_the_forecast_is_that_of_the_largest_batch(tmp_path):
     assert forecast(batch_size=16, seesaw=True) == forecast(batch_size=64)
     assert forecast(batch_size=16, seesaw=True, max_batch_size=32) == forecast(batch_size=32)
     assert forecast(batch_size=64)[1] > forecast(batch_size=32)[1]
-    adamw = {"batch_size": 16, "optimizer": "adamw"}
+    adamw = {"batch_size": 16, "optimizer": "adamw", "micro_batch_size": 16}
     assert forecast(seesaw=True, **adamw) == (64, forecast(**adamw)[1])
 
 
@@ -113,7 +113,6 @@ def test_under_layerwise_the_forecast_is_that_of_the_largest_batch(tmp_path):
     [
         ({"seesaw": True, "minutes": 1}, "plans ahead"),
         ({"max_batch_size": 9}, "cap of --seesaw"),
-        ({"seesaw": True, "batch_size": 4, "micro_batch_size": 4}, "cannot accumulate"),
         ({"plan": "plan.csv", "epochs": 2}, "drop --epochs"),
         ({"plan": "plan.csv", "seesaw": True}, "drop --seesaw"),
         ({"plan": "plan.csv"}, "plan.csv: cannot be read"),

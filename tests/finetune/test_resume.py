@@ -11,8 +11,8 @@ import pytest
 from tests import processes, tiny
 from thalweg.finetune import _run, finetune
 from thalweg.finetune._config import OPTIMIZERS
-from thalweg.finetune._output import _checkpoint
-from thalweg.finetune._planner import _inputs
+from thalweg.finetune._output import _checkpoint, _identity
+from thalweg.finetune._strategies import _resident
 
 STEPS = {"max_steps": 12, "samples": 0}
 
@@ -88,7 +88,7 @@ def test_a_run_that_died_before_its_first_save_starts_again(llama, rows_file, tm
 def test_dying_after_the_last_step_loses_nothing(llama, rows_file, tmp_path, monkeypatch, stage):
     out = interrupted(llama, rows_file, tmp_path / "out", optimizer="lora")
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(_run, stage, None)
+        patch.setattr(_resident if stage == "write_weights" else _run, stage, None)
         finetune(llama, rows_file, out=out, **STEPS, optimizer="lora")
     assert assert_as_unbroken(llama, rows_file, out, optimizer="lora") == 12
 
@@ -124,7 +124,8 @@ def test_a_source_model_that_changed_is_refused(llama, rows_file, tmp_path, monk
     with pytest.raises(ValueError, match="other model"):
         finetune(other, rows_file, out=out, **STEPS)
     # A model on the hub keeps its name when its weights change.
-    monkeypatch.setattr(_inputs, "source_identity", lambda name: "a/name")
+    monkeypatch.setattr(_identity, "_sampled_hash", lambda folder: "a/name")
+    monkeypatch.setattr(_identity, "fingerprint", lambda files: "unknown")
     out = interrupted(llama, rows_file, tmp_path / "hub")
     with pytest.raises(ValueError, match="weights are not those"):
         finetune(other, rows_file, out=out, **STEPS)
@@ -160,8 +161,8 @@ def test_a_damaged_or_newer_checkpoint_is_refused_by_name(llama, rows_file, tmp_
     state.write_bytes(state.read_bytes()[:5000])
     with pytest.raises(ValueError, match=r"state\.pt: is damaged"):
         finetune(llama, rows_file, out=out, **STEPS)
-    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"version": 2}))
-    with pytest.raises(ValueError, match=r"plan\.json: has format version 2"):
+    plan.write_text(json.dumps(json.loads(plan.read_text()) | {"version": 99}))
+    with pytest.raises(ValueError, match=r"plan\.json: has format version 99"):
         finetune(llama, rows_file, out=out, **STEPS)
 
 
@@ -174,7 +175,7 @@ def test_a_failing_disk_leaves_the_last_checkpoint_whole(
     # The kernel refuses to grow a file past this limit, as on a full disk.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     fill = at_step(4, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (140_000, limits[1])))
-    options = {"optimizer": optimizer, "lora_rank": 1, "save_every": 0}
+    options = {"optimizer": optimizer, "save_every": 0, "lora_rank": 1 if file == "result" else 8}
     try:
         with pytest.raises(OSError, match=f"{file}: cannot be written.*File too large"):
             finetune(llama, rows_file, out=tmp_path / "out", **STEPS, **options, on_step=fill)

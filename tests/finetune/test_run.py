@@ -15,7 +15,7 @@ from tests import processes, tiny
 from thalweg.finetune import finetune, preview
 from thalweg.finetune._config import OPTIMIZERS
 from thalweg.finetune._optimizers._adamw import RoundedAdamW
-from thalweg.finetune._planner import _recipe as _plan
+from thalweg.finetune._planner import _hardware
 from thalweg.finetune._train import _objectives as _objective
 
 
@@ -47,7 +47,8 @@ def test_a_run_improves_and_reports_the_loss_of_the_folder_it_wrote(
     source = model_folder(family, dtype="bfloat16" if family in ("gpt2", "qwen3") else "float32")
     held_out, out = tiny.sums(46)[40:], tmp_path / "out"
     other = tiny.write_rows(tmp_path / "other.jsonl", held_out)
-    record = finetune(source, rows_file, out=out, optimizer=optimizer, eval_data=other, samples=1)
+    options = {"optimizer": optimizer, "eval_data": other, "batch_size": 8, "samples": 1}
+    record = finetune(source, rows_file, out=out, **options)
     assert record == json.loads((out / "run.json").read_text())
     assert record["eval_loss_after"] < record["eval_loss_before"]
     assert record["eval_loss_before"] == pytest.approx(stock_loss(source, held_out), rel=1e-4)
@@ -76,10 +77,10 @@ def test_the_result_has_learned_to_stop(model_folder, tmp_path, template):
     assert tokenizer.decode(answer) == "Yes" + ("<|im_end|>" if template else "<|endoftext|>")
 
 
-@pytest.mark.parametrize("optimizer", ["absignsgd", "adamw", "lora"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_micro_batch_changes_only_the_rounding(model_folder, rows_file, tmp_path, optimizer):
     for size in (3, 8):
-        options = {"optimizer": optimizer, "micro_batch_size": size, "samples": 0}
+        options = {"optimizer": optimizer, "batch_size": 8, "micro_batch_size": size, "samples": 0}
         finetune(model_folder("gpt2"), rows_file, out=tmp_path / str(size), **options)
     first, second = ([m["loss"] for m in processes.metrics(tmp_path / size)] for size in "38")
     assert first == pytest.approx(second, rel=1e-4)
@@ -107,7 +108,7 @@ def test_with_minutes_the_rate_follows_the_clock(llama, rows_file, tmp_path):
             assert step["lr"] == pytest.approx(1e-3 * (1 - earlier["done"]) / 0.97)
 
 
-@pytest.mark.parametrize("optimizer", ["layerwise", "absignsgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["spectral", "layerwise", "absignsgd", "adamw"])
 def test_no_embeddings_leaves_them_alone(llama, rows_file, tmp_path, optimizer):
     finetune(llama, rows_file, out=tmp_path / "o", optimizer=optimizer, embeddings=False, samples=0)
     before, after = tiny.saved_weights(llama), tiny.saved_weights(tmp_path / "o")
@@ -150,7 +151,7 @@ def test_a_run_too_short_for_depth_takes_cyclic(llama, rows_file, tmp_path, capl
 
 
 def test_a_run_that_got_worse_says_so_loudly(llama, rows_file, tmp_path, caplog):
-    finetune(llama, rows_file, out=tmp_path / "out", lr=30.0, max_steps=2)
+    finetune(llama, rows_file, out=tmp_path / "out", lr=30.0, max_steps=2, export_anyway=True)
     assert "DID NOT IMPROVE" in caplog.text
     assert "DID NOT IMPROVE" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
 
@@ -162,15 +163,19 @@ def test_a_bad_loss_skips_its_step_and_many_stop_the_run(
 ):
     real = _objective.causal_lm_loss
     monkeypatch.setattr(_objective, "causal_lm_loss", lambda *a, **k: real(*a, **k) + torch.inf)
-    record = finetune(llama, rows_file, out=tmp_path / "a", optimizer=optimizer, samples=0)
-    assert record["skipped_steps"] == 5
+    options = {"optimizer": optimizer, "max_steps": 5, "samples": 0}
+    record = finetune(llama, rows_file, out=tmp_path / "a", **options)
+    assert record["skipped_steps"] == 5 and record["skipped_tensors"] >= 5
     assert not tiny.moved(tiny.saved_weights(llama), tiny.saved_weights(tmp_path / "a"))
     with pytest.raises(RuntimeError, match=r"not finite for 10 steps.*--lr"):
         finetune(llama, rows_file, out=tmp_path / "b", optimizer=optimizer, epochs=3, samples=0)
 
 
 def test_running_out_of_memory_halves_the_micro_batch(llama, rows_file, tmp_path, monkeypatch):
-    options, real = {"optimizer": "absignsgd", "samples": 0}, _objective.causal_lm_loss
+    options, real = (
+        {"optimizer": "absignsgd", "max_steps": 5, "samples": 0},
+        _objective.causal_lm_loss,
+    )
     finetune(llama, rows_file, out=tmp_path / "small", micro_batch_size=2, **options)
 
     def cramped(model, ids, *arguments, **keywords):
@@ -184,8 +189,8 @@ def test_running_out_of_memory_halves_the_micro_batch(llama, rows_file, tmp_path
     record = finetune(llama, rows_file, out=tmp_path / "halved", micro_batch_size=8, **options)
     assert record["settings"]["micro_batch_size"] == 2
     assert not tiny.moved(*(tiny.saved_weights(tmp_path / name) for name in ("small", "halved")))
-    with pytest.raises(RuntimeError, match=r"Out of memory.*--batch-size"):
-        finetune(llama, rows_file, out=tmp_path / "layerwise", samples=0)
+    with pytest.raises(RuntimeError, match=r"Out of memory.*--memory lean"):
+        finetune(llama, rows_file, out=tmp_path / "spectral", max_steps=5, samples=0)
 
 
 def quantise(folder):
@@ -237,7 +242,10 @@ def test_a_model_saved_without_its_tokenizer_is_refused(family, rows_file, tmp_p
         ({"lr": 0}, "--lr must be"),
         ({"epochs": 1, "minutes": 2}, "only one of"),
         ({"batch_size": 0}, "--batch-size must be"),
-        ({"batch_size": 4, "micro_batch_size": 2}, "cannot accumulate.*absignsgd"),
+        ({"memory": "24"}, "--memory must be auto, lean or a size"),
+        ({"memory": "100MiB"}, r"needs at least [\d,]+ MiB.*give --memory \d+MiB"),
+        ({"lora_rank": 4}, "--lora-rank is for --optimizer lora"),
+        ({"optimizer": "lora", "order": "random"}, "--order is for --optimizer absignsgd"),
         ({"max_length": 9999}, "over the model's 256"),
         ({"dtype": "int8"}, "--dtype must be"),
         ({"device": "cuda:99"}, "--device"),
@@ -258,7 +266,7 @@ def test_too_little_memory_or_disk_is_refused_before_step_1(
     llama, rows_file, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="MiB of memory"):
-        patch.setattr(_plan, "usable_memory", lambda device: 1000)
+        patch.setattr(_hardware, "_host_memory", lambda: (1000, 1000))
         finetune(llama, rows_file, out=tmp_path / "out")
     usage = shutil.disk_usage(tmp_path)._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)

@@ -24,7 +24,7 @@ from tests.together.test_signs import (
 from thalweg import _report
 from thalweg.batching import PlanSampler, seesaw
 from thalweg.cli._app import app
-from thalweg.finetune._strategies._resident import Learner
+from thalweg.finetune._strategies._resident import Resident
 from thalweg.integrations.transformers import LeanLossMixin, PlanMixin
 from thalweg.lm import causal_lm_loss
 from thalweg.optim import ABSignSGD, LayerwiseSignSGD
@@ -75,8 +75,8 @@ def seesaw_in_a_loop_and_in_trainer():
 
 def seesaw_in_the_command():
     data, out = folder / "rows.jsonl", folder / "out"
-    dealt, step = [], Learner.step
-    Learner.step = lambda self, n, rows, lr: dealt.append(rows) or step(self, n, rows, lr)
+    dealt, step = [], Resident.train_step
+    Resident.train_step = lambda self, n, rows, lr: dealt.append(rows) or step(self, n, rows, lr)
     _report.Lines.image = _report.Bars.image = lambda plot: ""
     flags = "--seesaw --optimizer absignsgd --lr 0.01 --batch-size 2 --micro-batch-size 1"
     flags += " --epochs 1 --eval-rows 0 --samples 0"

@@ -15,7 +15,7 @@ from tests.integrations.test_trl import leads
 from tests.optim import nets
 from tests.optim.reference import reference_step
 from thalweg.cli._app import app
-from thalweg.finetune._optimizers._rates import rate_shares
+from thalweg.finetune._optimizers._rates import vocabulary_shares
 from thalweg.optim import ABSignSGD, LayerwiseSignSGD
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only unsafe answers")
@@ -60,7 +60,7 @@ def test_safe_dpo_in_trls_trainer(tmp_path, kind, pieces):
 def follow(twin, folder, ballots):
     """Take a run's steps by hand, at its rates. ``ballots(step)`` has a loss for each voter."""
     order = json.loads((folder / "run.json").read_text())["settings"]["order"]
-    turns, shares = blocks_in_turn(copy.deepcopy(twin), order=order), rate_shares(twin, "absignsgd")
+    turns, shares = blocks_in_turn(copy.deepcopy(twin), order=order), vocabulary_shares(twin)
     for step, line in enumerate(processes.metrics(folder)):
         before, names, losses = tiny.weights(twin), next(turns), ballots(step)
         assert line["loss"] == pytest.approx(sum(losses).item(), abs=0.01)

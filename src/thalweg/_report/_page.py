@@ -119,9 +119,18 @@ class Section:
 
 
 def write_page(
-    path: Path, title: str, lead: str, sections: Sequence[Section], *, tone: str = ""
+    path: Path,
+    title: str,
+    lead: str,
+    sections: Sequence[Section],
+    *,
+    tone: str = "",
+    no_wider_than: Sequence[Path] = (),
 ) -> None:
-    """Write one HTML file. ``lead`` is its verdict, and ``tone`` is "good", "bad" or empty."""
+    """Write one HTML file. ``lead`` is its verdict, and ``tone`` is "good", "bad" or empty.
+
+    The file is closed to whoever cannot read the inputs in ``no_wider_than``.
+    """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -132,5 +141,5 @@ def write_page(
     environment.filters["kind"] = lambda block: type(block).__name__
     template = environment.get_template("page.html.jinja")
     page = template.render(title=title, lead=lead, tone=tone, sections=sections)
-    with replacing(path) as file:
+    with replacing(path, no_wider_than=no_wider_than) as file:
         file.write(page.encode(errors="backslashreplace"))

@@ -10,10 +10,21 @@ from thalweg._plaintext import duration
 from thalweg.cli import _options as shared
 from thalweg.cli._options import option
 from thalweg.cli._progress import progress_display
+from thalweg.cli._run_options import with_run_options
 from thalweg.cli._terminal import ERR, OUT, print_json, running, safe
 from thalweg.finetune import compare_optimizers
+from thalweg.finetune._compare._api import SHARED_OPTIONS
+from thalweg.finetune._config import OPTIMIZERS
+
+_HELP = {
+    "batch_size": "Rows a step, for all. [default: 8]",
+    "eval_data": "Rows for the final score.",
+    "eval_rows": "Rows in each held-out set. [default: 2%, from 4 to 256]",
+    "seed": "The source of all runs' seeds.",
+}
 
 
+@with_run_options(SHARED_OPTIONS, _HELP)
 def command(
     model: shared.Model,
     data: Annotated[str, Argument(help="A file, or a folder of them.")],
@@ -22,31 +33,12 @@ def command(
     minutes: Annotated[float, option("The training time of each run.", "M")],
     optimizers: Annotated[
         str, option("With commas between them. The first is the baseline.", "NAMES")
-    ] = "layerwise,absignsgd,lora,adamw",
+    ] = ",".join(OPTIMIZERS),
     trials: Annotated[int, option("Rates to try for each optimizer.", "N")] = 4,
     seeds: Annotated[int, option("Runs at each optimizer's best rate.", "N")] = 4,
     as_json: shared.AsJson = False,
-    batch_size: Annotated[
-        int | None, option("Rows a step, for all. [default: the least of their own]", "N")
-    ] = None,
-    max_length: shared.MaxLength = None,
-    eval_data: Annotated[str | None, option("Rows for the final score.", "FILE")] = None,
-    eval_rows: Annotated[
-        int | None, option("Rows in each held-out set. [default: 2%, from 4 to 256]", "N")
-    ] = None,
-    embeddings: shared.Embeddings = True,
-    lora_rank: shared.LoraRank = 8,
-    dtype: shared.Dtype = None,
-    device: shared.Device = "auto",
-    seed: Annotated[int, option("The source of all runs' seeds.", "N")] = 0,
-    prompt_column: shared.PromptColumn = None,
-    completion_column: shared.CompletionColumn = None,
-    text_column: shared.TextColumn = None,
-    encoding: shared.Encoding = None,
-    chat_template: shared.ChatTemplate = None,
     retry_failed: Annotated[bool, Option("--retry-failed", help="Repeat failed runs.")] = False,
-    force: shared.Force = False,
-    trust_remote_code: shared.TrustRemoteCode = False,
+    **options: Any,
 ) -> None:
     """Find which optimizer of finetune does best on your model and your data.
 
@@ -58,9 +50,10 @@ def command(
     Example:
       thalweg compare HuggingFaceTB/SmolLM2-135M-Instruct rows.jsonl --out contest --minutes 2
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options |= {"out": out, "minutes": minutes, "optimizers": optimizers, "trials": trials}
+    options |= {"seeds": seeds, "retry_failed": retry_failed}
     with running(), progress_display(_describe) as show:
-        result = compare_optimizers(**options, on_step=show)
+        result = compare_optimizers(model, data, **options, on_step=show)
     ERR.print(safe(f"Report: {Path(out) / 'report.html'}\n"))
     if as_json:
         print_json(result.to_dict())

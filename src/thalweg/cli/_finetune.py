@@ -7,71 +7,26 @@ from rich.text import Text
 from typer import Argument, Option
 
 from thalweg.cli import _options as shared
-from thalweg.cli._options import option
 from thalweg.cli._progress import describe_training, progress_display
+from thalweg.cli._run_options import with_run_options
 from thalweg.cli._terminal import OUT, leads, print_fields, print_json, running, safe
 from thalweg.finetune import finetune, preview
+from thalweg.finetune._config import FIELDS
 
 _DEMO_FOLDER = "thalweg-demo"
 _LONGEST_EXAMPLE = 2000
 
 
+@with_run_options(FIELDS)
 def command(
     model: shared.Model,
     data: Annotated[str | None, Argument(help="A file, or a folder of them.")] = None,
     *,
-    out: Annotated[str | None, option("The folder for the result.", "DIR")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be trained.")] = False,
     as_json: shared.AsJson = False,
-    optimizer: Annotated[str, option("layerwise, absignsgd, adamw or lora.", "NAME")] = "layerwise",
-    lr: Annotated[str, option("The peak learning rate.", "RATE")] = "auto",
-    epochs: Annotated[float | None, option("Passes over the data. [default: 1]", "N")] = None,
-    max_steps: Annotated[int | None, option("Steps, in place of --epochs.", "N")] = None,
-    minutes: Annotated[float | None, option("Training time, in place of --epochs.", "N")] = None,
-    batch_size: Annotated[
-        int | None, option("Rows a step, over all processes. [default: 8; layerwise: as fit]", "N")
-    ] = None,
-    micro_batch_size: Annotated[str, option("Rows at once in one process.", "N")] = "auto",
-    seesaw: Annotated[
-        bool, Option("--seesaw", help="Grow the batch in place of lowering the rate.")
-    ] = False,
-    max_batch_size: Annotated[
-        int | None, option("For --seesaw: the largest batch. [default: 4 times the first]", "N")
-    ] = None,
-    plan: Annotated[str | None, option("Each step's batch and rate: thalweg plan.", "FILE")] = None,
-    max_length: shared.MaxLength = None,
-    eval_data: Annotated[str | None, option("Held-out rows of their own.", "FILE")] = None,
-    eval_rows: Annotated[
-        int | None, option("Rows to hold out; 0 for none. [default: 2%, from 4 to 256]", "N")
-    ] = None,
-    embeddings: shared.Embeddings = True,
-    order: Annotated[str, option("For absignsgd: depth, cyclic or random.", "NAME")] = "depth",
-    lora_rank: shared.LoraRank = 8,
-    beta: Annotated[float, option("For preference data: the pull of the start.", "X")] = 0.1,
-    margin: Annotated[float, option("How far a safe answer must lead an unsafe one.", "X")] = 10.0,
-    plain_dpo: Annotated[
-        bool, Option("--plain-dpo", help="Learn preferences with no regard to safety flags.")
-    ] = False,
-    instant: Annotated[
-        bool, Option("--instant", help="For adamw: a faster, inexact backward pass.")
-    ] = False,
-    dtype: shared.Dtype = None,
-    device: shared.Device = "auto",
-    seed: Annotated[int, option("Seeds the order of rows and the rounding.", "N")] = 0,
-    save_every: Annotated[
-        float | None, option("Time between checkpoints; 0 is every step. [default: 10]", "MINUTES")
-    ] = None,
-    prompt_column: shared.PromptColumn = None,
-    completion_column: shared.CompletionColumn = None,
-    text_column: shared.TextColumn = None,
-    encoding: shared.Encoding = None,
-    chat_template: shared.ChatTemplate = None,
-    samples: Annotated[int, option("Held-out prompts to answer in the report.", "N")] = 3,
-    demo: Annotated[bool, Option("--demo", help="Train on this Python's docstrings.")] = False,
-    force: shared.Force = False,
-    trust_remote_code: shared.TrustRemoteCode = False,
+    **options: Any,
 ) -> None:
-    """Train every weight of a language model in about the memory of 16-bit inference.
+    """Train every weight of a language model in the memory that you have.
 
     DATA holds text, prompts with answers, chats or preference pairs, as JSON Lines, JSON, CSV, TSV,
     Parquet, .txt or .md. The same command again resumes an unfinished run.
@@ -82,15 +37,14 @@ def command(
       thalweg finetune HuggingFaceTB/SmolLM2-135M-Instruct rows.jsonl --out tuned
       torchrun --nproc-per-node 3 -m thalweg finetune MODEL rows.jsonl --out tuned
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    options = {k: v for k, v in locals().items() if k not in ("dry_run", "as_json")}
-    if demo and out is None:
+    if options["demo"] and options["out"] is None:
         options["out"] = _DEMO_FOLDER
     with running():
         if dry_run:
-            result = preview(**options)
+            result = preview(model, data, **options)
         else:
             with progress_display(describe_training) as show:
-                result = finetune(**options, on_step=show)
+                result = finetune(model, data, **options, on_step=show)
     if not leads():
         return
     if as_json:
@@ -125,6 +79,10 @@ def _print_preview(found: dict[str, Any]) -> None:
             "Cut short": f"{found['cut']:,}" if found["cut"] else "none",
             "Tokens": f"{found['tokens']:,}, of which {found['trained_tokens']:,} are trained",
             "Steps": f"{steps}, with a batch of {found['batch_size']}{growth}",
+            "Optimizer": found["optimizer"],
+            "Placement": f"{found['strategy']}, with {found['weight_dtype']} weights and up to "
+            f"{found['recomputed_layers']} layers recomputed",
+            "Disk": f"about {_mib(found['disk_bytes'])}",
             "Peak memory": f"about {_mib(found['memory_bytes'])}; "
             f"the weights are {_mib(found['weight_bytes'])}",
         }
@@ -163,7 +121,8 @@ def _print_record(record: dict[str, Any], out: Path) -> None:
             "General loss": change("general_loss"),
             "Peak memory": f"{_mib(record['peak_memory_bytes'])}{whole}; "
             f"the weights are {_mib(record['weight_bytes'])}",
-            "Time": f"{record['seconds']:,.0f} s, {record['steps']:,} steps",
+            "Time": f"{record['seconds']:,.0f} s, {record['steps']:,} steps, "
+            f"{record['tokens'] / max(record['train_seconds'], 1e-9):,.0f} tokens/s",
             "Model": str(out),
             "Report": str(out / "report.html"),
         }

@@ -1,4 +1,4 @@
-"""Train every weight of a language model in about the memory that 16-bit inference takes."""
+"""Train every weight of a language model, as fast as its memory budget allows."""
 
 from thalweg.finetune._api import finetune, preview
 from thalweg.finetune._compare._api import compare_optimizers

@@ -1,84 +1,154 @@
-"""The options of a run, checked."""
+"""The options of a run. Each is declared here once, for the functions and the commands alike."""
 
 import dataclasses
+import inspect
 import os
+import re
+import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from thalweg._checks import check_choice, check_integer, check_number
 from thalweg.errors import InputError
 
-OPTIMIZERS = ("layerwise", "absignsgd", "lora", "adamw")
-SIGN_OPTIMIZERS = ("layerwise", "absignsgd")
-INSTANT_OPTIMIZERS = ("adamw",)
+# Each optimizer, with the options that only it takes. `_optimizers/` has the rest of each.
+OPTIMIZERS = {
+    "spectral": (),
+    "layerwise": (),
+    "absignsgd": ("order",),
+    "lora": ("lora_rank",),
+    "adamw": ("instant",),
+}
+DEFAULT_OPTIMIZER = "spectral"
 DTYPES = ("float32", "bfloat16", "float16")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "auto": None}
 # Enough for every row of the demo, so that none is cut.
 _DEMO_LENGTH = 128
-_PATHS = ("model", "data", "out", "eval_data", "chat_template", "plan")
-# These do not change the weights, or are compared by content, so a resumed run may change them.
-_FREE = {"out", "micro_batch_size", "device", "save_every", "samples", "force", "trust_remote_code"}
-BY_CONTENT = {"model", "data", "eval_data", "chat_template", "plan"}
-# The defaults of the settings that an older run's identity lacks.
-ADDED = {"seesaw": False, "plan": None, "instant": False}
-_FOR_PAIRS = {"beta": 0.1, "margin": 10.0, "plain_dpo": False}
+_FOR_PAIRS = ("beta", "margin", "plain_dpo")
+_SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)(b?)", re.IGNORECASE)
 
 
-def flag(name: str) -> str:
-    """Return an option's spelling on the command line."""
-    return name.upper() if name in ("model", "data") else "--" + name.replace("_", "-")
+def _option(text: str, metavar: str | None = None, default: Any = None, **rules: Any) -> Any:
+    """Declare an option with its help.
+
+    The rules are ``choices``; ``least``, for a whole number; ``positive``, for any number;
+    ``auto``, the type of a value that may also be the word auto; ``path``; and ``resume``, which is
+    ``free`` if a resumed run may change the option, and ``content`` if its files are compared.
+    """
+    return dataclasses.field(default=default, metadata={"help": text, "metavar": metavar} | rules)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneConfig:
-    """What the user asked for; :func:`thalweg.finetune.finetune` describes each. None is auto."""
+    """What the user asked for. None stands for auto. The fields are keys of ``run.json``."""
 
-    model: str
-    data: str | None
-    out: str | None
-    optimizer: str
-    lr: float | None
-    epochs: float | None
-    max_steps: int | None
-    minutes: float | None
-    batch_size: int | None
-    micro_batch_size: int | None
-    seesaw: bool
-    max_batch_size: int | None
-    plan: str | None
-    max_length: int | None
-    eval_data: str | None
-    eval_rows: int | None
-    embeddings: bool
-    order: str
-    lora_rank: int
-    beta: float
-    margin: float
-    plain_dpo: bool
-    instant: bool
-    dtype: str | None
-    device: str | None
-    seed: int
-    save_every: float | None
-    prompt_column: str | None
-    completion_column: str | None
-    text_column: str | None
-    encoding: str | None
-    chat_template: str | None
-    samples: int
-    demo: bool
-    force: bool
-    trust_remote_code: bool
+    model: str = _option("A hub name or a folder.", path=True, resume="content")
+    data: str | None = _option("A file, or a folder of them.", path=True, resume="content")
+    out: str | None = _option("The folder for the result.", "DIR", path=True, resume="free")
+    optimizer: str | None = _option(
+        "spectral, layerwise, absignsgd, adamw or lora. auto is spectral.",
+        "NAME",
+        auto=str,
+        choices=OPTIMIZERS,
+    )
+    memory: str | int | None = _option(
+        "The memory budget: auto, lean, or a size such as 24GB or 1300MiB. It changes the speed.",
+        "SIZE",
+        auto=str,
+        resume="free",
+    )
+    lr: float | None = _option("The peak learning rate.", "RATE", auto=float, positive=True)
+    epochs: float | None = _option("Passes over the data. [default: 1]", "N", positive=True)
+    max_steps: int | None = _option("Steps, in place of --epochs.", "N", least=1)
+    minutes: float | None = _option("Training time, in place of --epochs.", "N", positive=True)
+    batch_size: int | None = _option(
+        "Rows a step, over all processes. [default: 8, or fewer in a short run]", "N", least=1
+    )
+    micro_batch_size: int | None = _option(
+        "The most rows at once in one process.", "N", auto=int, least=1, resume="free"
+    )
+    seesaw: bool = _option("Grow the batch in place of lowering the learning rate.", default=False)
+    max_batch_size: int | None = _option(
+        "For --seesaw: the largest batch. [default: 4 times the first]", "N", least=1
+    )
+    plan: str | None = _option(
+        "Each step's batch and learning rate, from thalweg plan.",
+        "FILE",
+        path=True,
+        resume="content",
+    )
+    max_length: int | None = _option(
+        "Tokens a row. [default: the longest; text: 1024]", "N", least=2
+    )
+    eval_data: str | None = _option(
+        "Held-out rows of their own.", "FILE", path=True, resume="content"
+    )
+    eval_rows: int | None = _option(
+        "Rows to hold out; 0 for none. [default: 2%, from 4 to 256]", "N", least=0
+    )
+    embeddings: bool = _option("Train the embeddings, final norm and head.", default=True)
+    order: str = _option(
+        "For absignsgd: depth, cyclic or random.",
+        "NAME",
+        "depth",
+        choices=("depth", "cyclic", "random"),
+    )
+    lora_rank: int = _option("For lora: the adapters' rank.", "N", 8, least=1)
+    beta: float = _option(
+        "DPO's beta: how strongly the model is held to the reference model.",
+        "X",
+        0.1,
+        positive=True,
+    )
+    margin: float = _option(
+        "How far a safe answer must lead an unsafe one.", "X", 10.0, positive=False
+    )
+    plain_dpo: bool = _option("Learn preferences with no regard to safety flags.", default=False)
+    instant: bool = _option("For adamw: a faster, inexact backward pass.", default=False)
+    dtype: str | None = _option(
+        "float32, bfloat16 or float16, for the result. [default: the checkpoint's]",
+        "NAME",
+        choices=DTYPES,
+    )
+    device: str | None = _option("Such as cpu or cuda:1.", "NAME", auto=str, resume="free")
+    seed: int = _option("Seeds the order of the rows and the rounding.", "N", 0, least=0)
+    save_every: float | None = _option(
+        "Time between checkpoints; 0 is every step. [default: 10]",
+        "MINUTES",
+        positive=False,
+        resume="free",
+    )
+    prompt_column: str | None = _option("The column of prompts.", "NAME")
+    completion_column: str | None = _option("The column of answers.", "NAME")
+    text_column: str | None = _option("A column of plain text.", "NAME")
+    encoding: str | None = _option("The data's encoding, such as cp1251.", "NAME")
+    chat_template: str | None = _option(
+        "A Jinja file, or plain, in place of the model's template.",
+        "FILE",
+        path=True,
+        resume="content",
+    )
+    samples: int = _option(
+        "Held-out prompts to answer in the report.", "N", 3, least=0, resume="free"
+    )
+    demo: bool = _option("Train on this Python's docstrings.", default=False)
+    force: bool = _option("Start afresh in a folder in use.", default=False, resume="free")
+    export_anyway: bool = _option(
+        "Write the result even if it is clearly worse than the source.",
+        default=False,
+        resume="free",
+    )
+    trust_remote_code: bool = _option(
+        "Let the model's own Python files run.", default=False, resume="free"
+    )
 
     @classmethod
-    def from_arguments(cls, arguments: dict[str, Any]) -> "FinetuneConfig":
+    def from_arguments(cls, **arguments: Any) -> "FinetuneConfig":
         """Build from a call's arguments, taking each spelling of a value to one form."""
-        values = {field.name: arguments[field.name] for field in dataclasses.fields(cls)}
-        for name in _PATHS:
-            if isinstance(values[name], str | os.PathLike):
-                values[name] = os.path.expanduser(values[name])  # noqa: PTH111 (hub names too)
-        for name, kind in (("lr", float), ("micro_batch_size", int), ("device", str)):
-            values[name] = _parse(name, values[name], kind)
+        if unknown := sorted(arguments.keys() - FIELDS.keys()):
+            raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
+        values = {name: _parse(f, arguments.get(name, f.default)) for name, f in FIELDS.items()}
         if values["dtype"] is not None:
             dtype = str(values["dtype"]).removeprefix("torch.")
             values["dtype"] = _DTYPE_ALIASES.get(dtype, dtype)
@@ -90,41 +160,107 @@ class FinetuneConfig:
             values.update({"minutes": 2.0} if by_clock else {"epochs": 1})
         if values["demo"] and values["max_length"] is None:
             values["max_length"] = _DEMO_LENGTH
-        # NumPy's scalars would not go into run.json.
-        return cls(**{k: v.item() if hasattr(v, "item") else v for k, v in values.items()})
+        return cls(**values)
 
     def __post_init__(self) -> None:
-        check_choice("--optimizer", self.optimizer, OPTIMIZERS)
-        check_choice("--order", self.order, ("depth", "cyclic", "random"))
-        if self.dtype is not None:
-            check_choice("--dtype", self.dtype, DTYPES)
-        for name in ("lr", "epochs", "minutes", "save_every", "beta", "margin"):
-            if (value := getattr(self, name)) is not None:
-                check_number(flag(name), value, positive=name not in ("save_every", "margin"))
-        least = {"max_steps": 1, "batch_size": 1, "micro_batch_size": 1, "max_length": 2}
-        least |= {"eval_rows": 0, "lora_rank": 1, "seed": 0, "samples": 0, "max_batch_size": 1}
-        for name, bound in least.items():
-            if (value := getattr(self, name)) is not None:
-                check_integer(flag(name), value, least=bound)
+        for name, field in FIELDS.items():
+            if (value := getattr(self, name)) is None:
+                continue
+            if "choices" in field.metadata:
+                check_choice(flag(name), value, field.metadata["choices"])
+            if "positive" in field.metadata:
+                check_number(flag(name), value, positive=field.metadata["positive"])
+            if "least" in field.metadata:
+                check_integer(flag(name), value, least=field.metadata["least"])
+        _ = self.memory_bytes
         if sum(value is not None for value in (self.epochs, self.max_steps, self.minutes)) > 1:
             raise InputError("Give only one of --epochs, --max-steps and --minutes.")
         if (self.data is None) != self.demo:
             raise InputError("Give either DATA (a file or a folder) or --demo.")
         if self.text_column and (self.prompt_column or self.completion_column):
             raise InputError("Give --text-column, or --prompt-column and --completion-column.")
-        if self.plain_dpo and self.margin != _FOR_PAIRS["margin"]:
+        if self.plain_dpo and self.is_given("margin"):
             raise InputError("--margin is for unsafe answers, and --plain-dpo knows of none.")
-        if self.instant and self.optimizer not in INSTANT_OPTIMIZERS:
-            raise InputError(f"--instant is for --optimizer {' or '.join(INSTANT_OPTIMIZERS)}.")
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """The budget, if it was given as a size."""
+        if self.memory in (None, "lean"):
+            return None
+        found = _SIZE.fullmatch(str(self.memory).strip())
+        # On the command line, a bare 24 is not 24 bytes.
+        if found and (found[2] or found[4] or isinstance(self.memory, int)):
+            power = " kmgt".index(found[2].lower() or " ")
+            return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+        raise InputError(
+            f"--memory must be auto, lean or a size such as 24GB or 1300MiB, got {self.memory!r}."
+        )
+
+    def is_given(self, name: str) -> bool:
+        """Whether an option differs from its default."""
+        return bool(getattr(self, name) != FIELDS[name].default)
 
     def preference_flags(self) -> list[str]:
         """Return the flags that were given and that only preference data can use."""
-        return [flag(name) for name, usual in _FOR_PAIRS.items() if getattr(self, name) != usual]
+        return [flag(name) for name in _FOR_PAIRS if self.is_given(name)]
+
+    def refuse_ignored(self, optimizers: Iterable[str | None] = ()) -> None:
+        """Refuse an option that this run, or those of all these optimizers, would ignore."""
+        used = set(optimizers) or {self.optimizer}
+        for optimizer, own in OPTIMIZERS.items():
+            for name in own:
+                if optimizer not in used and self.is_given(name):
+                    raise InputError(f"{flag(name)} is for --optimizer {optimizer}.")
+        if self.eval_data and self.eval_rows == 0:
+            raise InputError("--eval-rows 0 would leave --eval-data unused. Give one of them.")
 
     def identity(self) -> dict[str, Any]:
-        """Return the settings that must not change when a run resumes."""
-        values = dataclasses.asdict(self)
-        return {name: value for name, value in values.items() if name not in _FREE | BY_CONTENT}
+        """Return the options whose values must not change when a run resumes."""
+        return {n: getattr(self, n) for n, f in FIELDS.items() if "resume" not in f.metadata}
+
+    def command(self) -> str:
+        """Return the command that asks for this, quoted for a POSIX shell."""
+        # A leading dash would make an option of a path.
+        paths = (f"./{p}" if p.startswith("-") else p for p in (self.model, self.data) if p)
+        words = ["thalweg", "finetune", *paths]
+        for name in (n for n in FIELDS if n not in ("model", "data") and self.is_given(n)):
+            if isinstance(value := getattr(self, name), bool):
+                words.append(flag(name if value else f"no_{name}"))
+            else:
+                in_bytes = name == "memory" and isinstance(value, int)
+                words += [flag(name), f"{value}B" if in_bytes else str(value)]
+        return shlex.join(words)
+
+
+FIELDS = {field.name: field for field in dataclasses.fields(FinetuneConfig)}
+
+
+def flag(name: str) -> str:
+    """Return an option's spelling on the command line."""
+    return name.upper() if name in ("model", "data") else "--" + name.replace("_", "-")
+
+
+def spell_out(function: Any, names: Iterable[str]) -> inspect.Signature:
+    """Return a function's signature, with these options in place of its ``**options``."""
+    signature = inspect.signature(function)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    for field in (FIELDS[name] for name in names if name not in signature.parameters):
+        default = "auto" if "auto" in field.metadata else field.default
+        own.append(inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=default))
+    return signature.replace(parameters=own)
+
+
+def _parse(field: dataclasses.Field[Any], value: Any) -> Any:
+    if "path" in field.metadata and isinstance(value, str | os.PathLike):
+        return os.path.expanduser(value)  # noqa: PTH111 (hub names too)
+    if "auto" in field.metadata and isinstance(value, str):
+        try:
+            return None if value == "auto" else field.metadata["auto"](value)
+        except ValueError:
+            message = f"{flag(field.name)} must be a number or auto, got {value!r}."
+            raise InputError(message) from None
+    # NumPy's scalars would not go into run.json.
+    return value.item() if hasattr(value, "item") else value
 
 
 def _check_ramp(values: dict[str, Any]) -> None:
@@ -141,12 +277,3 @@ def _check_ramp(values: dict[str, Any]) -> None:
         raise InputError("--seesaw plans ahead, so give --epochs or --max-steps for --minutes.")
     if values["max_batch_size"] is not None and not values["seesaw"]:
         raise InputError("--max-batch-size is the cap of --seesaw. Add that, or use --batch-size.")
-
-
-def _parse(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, str):
-        return value
-    try:
-        return None if value == "auto" else kind(value)
-    except ValueError:
-        raise InputError(f"{flag(name)} must be a number or auto, got {value!r}.") from None

@@ -1,4 +1,7 @@
-"""A run from start to finish: prepare or resume, train, and write the result."""
+"""A run from start to finish: inspect, tokenise, resolve, build, train, export.
+
+The dry run stops after resolving.
+"""
 
 import contextlib
 import dataclasses
@@ -13,227 +16,284 @@ import torch
 
 from thalweg._io import write_json
 from thalweg.errors import InputError, TrainingError
-from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._build import build_strategy, load_source, resolve
+from thalweg.finetune._config import DEFAULT_OPTIMIZER, FinetuneConfig
+from thalweg.finetune._data._inputs import Inputs
 from thalweg.finetune._data._pairs import Pairs
-from thalweg.finetune._data._prepare import load_prepared, save_prepared, sides
-from thalweg.finetune._data._store import Rows
-from thalweg.finetune._model._load import (
-    ModelInfo,
-    choose_device,
-    inspect_model,
-    weights_fingerprint,
-)
+from thalweg.finetune._data._prepare import Prepared, load_prepared, prepare, save_prepared
+from thalweg.finetune._model._load import ModelInfo, choose_device, inspect_model
 from thalweg.finetune._notices import LOG, Notices
-from thalweg.finetune._optimizers._rates import automatic_rate, weight_scale
-from thalweg.finetune._output._checkpoint import Progress, load_checkpoint
-from thalweg.finetune._output._export import write_side_files, write_weights
-from thalweg.finetune._output._folder import VERSION, RunFolder, differences
-from thalweg.finetune._output._record import build_record, concerns
+from thalweg.finetune._optimizers._specs import spec_of
+from thalweg.finetune._output._checkpoint import TrainerState
+from thalweg.finetune._output._export import write_side_files
+from thalweg.finetune._output._folder import RunFolder, check_apart
+from thalweg.finetune._output._identity import differences, identity_of
+from thalweg.finetune._output._record import build_record, concerns, why_ruined
 from thalweg.finetune._output._report import write_report
-from thalweg.finetune._planner._inputs import Inputs, Outline, tokenise
-from thalweg.finetune._planner._recipe import guess_steps, settle_order, warn_of_lone_pairs
-from thalweg.finetune._strategies._distributed import DistContext, dist_context, local_rank
-from thalweg.finetune._strategies._resident import Learner
-from thalweg.finetune._train._evaluation import SampleGenerator, general_rows, mean_loss
-from thalweg.finetune._train._preference import score_pairs, score_reference
-from thalweg.finetune._train._trainer import Loop, OnStep
+from thalweg.finetune._output._result import check_room
+from thalweg.finetune._planner._hardware import Hardware
+from thalweg.finetune._planner._placement import Placement
+from thalweg.finetune._planner._recipe import Recipe, check_batch
+from thalweg.finetune._strategies._base import Strategy
+from thalweg.finetune._strategies._distributed import (
+    DistContext,
+    dist_context,
+    local_rank,
+    world_size,
+)
+from thalweg.finetune._train._evaluation import Evaluator
+from thalweg.finetune._train._preference import score_reference
+from thalweg.finetune._train._trainer import Callback, Trainer, guess_steps
 from thalweg.preference._census import describe_counts
 
+Plan = dict[str, Any]
 
-def run(settings: FinetuneConfig, on_step: OnStep | None) -> dict[str, Any]:
-    """Do, resume or just report the run that ``settings`` describe, and return its record."""
-    if not settings.out:
+
+def run(config: FinetuneConfig, on_step: Callback | None) -> dict[str, Any]:
+    """Do, resume or just report the run that ``config`` describes, and return its record."""
+    if not config.out:
         raise InputError("Give --out DIR, the folder for the result; or --dry-run.")
-    device = choose_device(settings.device, local_rank())
-    with dist_context(device) as team, contextlib.ExitStack() as held:
-        job = _Run(settings, RunFolder(Path(settings.out)), team, device)
-        record, plan = team.run_on_main(lambda: job.open(held))
+    device = choose_device(config.device, local_rank())
+    with dist_context(device) as dist, contextlib.ExitStack() as held:
+        job = _Run(config, RunFolder(Path(config.out)), dist, device)
+        record, plan = dist.run_on_main(lambda: job.open(held))
         return record or job.train(plan, on_step)
 
 
+def dry_run(config: FinetuneConfig) -> dict[str, Any]:
+    """Return what a run would train on and what it would take. No weights are loaded."""
+    config = dataclasses.replace(config, optimizer=config.optimizer or DEFAULT_OPTIMIZER)
+    notify, device = Notices(), choose_device(config.device, local_rank())
+    config.refuse_ignored()
+    with tempfile.TemporaryDirectory(prefix="thalweg-") as scratch:
+        inputs, info = _inspect(config, Path(scratch), notify)
+        data = prepare(config, info, (inputs.train, inputs.held_out), Path(scratch), notify)
+        recipe, placement = resolve(config, info, data, Hardware.detect(device, config))
+    recipe.warn(world_size(), notify)
+    if recipe.steps is not None:
+        spec_of(config).resolve(config, info.skeleton, recipe.steps, notify)
+    # A budget is a promise, but the run may be meant for another machine's free memory.
+    if shortfall := placement.shortfall():
+        if config.memory_bytes is not None and placement.memory_bytes > config.memory_bytes:
+            raise InputError(shortfall)
+        notify(shortfall)
+    described = {key: value for key, value in data.summary.items() if key != "stop_ids"}
+    examples = described.pop("examples")
+    described |= {"optimizer": config.optimizer, "steps": recipe.steps}
+    described |= {"batch_size": recipe.batch_size, "largest_batch": recipe.largest_batch}
+    described |= {"tokens_per_step": recipe.tokens_per_step}
+    return described | placement.describe() | {"examples": examples}
+
+
+def _inspect(config: FinetuneConfig, scratch: Path, notify: Notices) -> tuple[Inputs, ModelInfo]:
+    """Find the files and the model, with the cheapest checks first."""
+    check_batch(config, world_size())
+    inputs = Inputs.find(config, scratch, notify)
+    spec_of(config).require()
+    return inputs, inspect_model(config)
+
+
 class _Run:
-    """The stages of a run. ``plan`` holds what was decided at its first start, in plain types."""
+    """The stages of a run. A ``plan`` holds what was decided at its first start, in plain types."""
 
     def __init__(
-        self, settings: FinetuneConfig, folder: RunFolder, team: DistContext, device: torch.device
+        self, config: FinetuneConfig, folder: RunFolder, dist: DistContext, device: torch.device
     ) -> None:
-        self.settings, self.folder, self.team, self.device = settings, folder, team, device
-        self.notify, self.began = Notices(quiet=not team.is_main), time.monotonic()
+        self.config, self.folder, self.dist, self.device = config, folder, dist, device
+        self.notify, self.began = Notices(quiet=not dist.is_main), time.monotonic()
 
     @functools.cached_property
     def info(self) -> ModelInfo:
-        return inspect_model(self.settings)
+        return inspect_model(self.config)
 
-    def open(self, held: contextlib.ExitStack) -> tuple[dict[str, Any] | None, dict[str, Any]]:
-        """On the leader: return a finished run's record, or else the plan to train by."""
-        settings, folder = self.settings, self.folder
-        scratch = held.enter_context(tempfile.TemporaryDirectory(prefix="thalweg-"))
-        inputs = Inputs.find(settings, Path(scratch), self.notify)
-        folder.check_apart(settings.model, inputs.train + inputs.held_out + inputs.plan)
-        identity = inputs.identity(settings)
-        if settings.force or not folder.record.exists() or folder.work.exists():
+    def open(self, held: contextlib.ExitStack) -> tuple[dict[str, Any] | None, Plan]:
+        """On the first process: return a finished run's record, or else the plan to train by."""
+        config, folder = self.config, self.folder
+        scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="thalweg-")))
+        self.inputs, self.info = _inspect(config, scratch, self.notify)
+        check_apart(folder.path, config, self.inputs.data + self.inputs.plan)
+        identity = identity_of(config, self.inputs, self.info, self.dist.size)
+
+        def asked(earlier: dict[str, Any] | None) -> dict[str, Any]:
+            # Version 1 had another default, and the same command must still mean the same run.
+            default = "layerwise" if earlier and earlier["version"] == 1 else DEFAULT_OPTIMIZER
+            return identity | {"optimizer": config.optimizer or default}
+
+        # A finished run alone may lie in a folder that cannot be written to.
+        if config.force or folder.read_record() is None or folder.work.exists():
             held.enter_context(folder.claim())
-        if not settings.force and (record := folder.read_record()):
-            folder.check_same(record.get("identity", {}), identity)
-            folder.clear_work()
+        record, plan = None if config.force else folder.read_record(), folder.read_plan()
+        # The same command again must resume, even if it began with --force.
+        if plan and not differences(plan["identity"], asked(plan)):
+            return None, plan
+        if record:
+            folder.check_same(record, asked(record), finished=True)
+            if plan is None:
+                folder.clear_work()
             LOG.warning("%s is already finished; nothing was changed.", folder.path)
             return record, {}
-        plan = folder.read_plan()
-        # The same command again must resume, even if it began with --force.
-        if plan and not (settings.force and differences(plan["identity"], identity)):
-            folder.check_same(plan["identity"], identity)
-            return None, plan
-        folder.open_draft(force=settings.force)
-        LOG.info("Reading %s", settings.data or "the docstrings of this Python")
-        data = tokenise(inputs, settings, self.info, folder.draft, self.notify)
+        if plan and not config.force:
+            folder.check_same(plan, asked(plan), finished=False)
+        return None, self._tokenise(asked(None))
+
+    def _tokenise(self, identity: dict[str, Any]) -> Plan:
+        config = dataclasses.replace(self.config, optimizer=identity["optimizer"])
+        inputs, folder = self.inputs, self.folder
+        config.refuse_ignored()
+        folder.open_draft(inputs.data, force=config.force)
+        LOG.info("Reading %s", config.data or "the docstrings of this Python")
+        data = prepare(
+            config, self.info, (inputs.train, inputs.held_out), folder.draft, self.notify
+        )
         save_prepared(data, folder.draft)
         if "pairs" in data.summary:
             LOG.info("Pairs: %s", describe_counts(data.summary["pairs"]))
-        plan = {"version": VERSION, "identity": identity, "data": data.summary}
-        return None, plan | {"chat_template": self.info.tokenizer.chat_template}
+        plan = folder.new_plan() | {"identity": identity, "data": data.summary}
+        return plan | {"chat_template": self.info.tokenizer.chat_template}
 
-    def train(self, plan: dict[str, Any], on_step: OnStep | None) -> dict[str, Any]:
+    def train(self, plan: Plan, on_step: Callback | None) -> dict[str, Any]:
         """On every process: train by the plan, and return the record."""
-        record = self._train(plan, on_step)
+        with contextlib.ExitStack() as held:
+            record = self._train(plan, on_step, held)
         # The model is gone by now, so drawing the report does not add to the peak.
         gc.collect()
-        return self.team.run_on_main(lambda: self._close(record))
+        return self.dist.run_on_main(lambda: self._close(plan, record))
 
-    def _train(self, plan: dict[str, Any], on_step: OnStep | None) -> dict[str, Any]:
-        resuming, folder, team = "settled" in plan, self.folder, self.team
+    def _train(
+        self, plan: Plan, on_step: Callback | None, held: contextlib.ExitStack
+    ) -> dict[str, Any]:
+        resuming, folder, dist = "settled" in plan, self.folder, self.dist
         place = folder.work if resuming else folder.draft
-        asked = dataclasses.replace(self.settings, **plan.get("settled", {}))
-        outline = Outline.of(load_prepared(place, plan["data"]), asked, self.info, self.device)
-        model = self._load(outline, plan, place)
-        sampler = SampleGenerator(
-            self.info, sides(outline.data.held_out)[0], asked.samples, plan["data"]
+        config = dataclasses.replace(
+            self.config, optimizer=plan["identity"]["optimizer"], **plan.get("settled", {})
         )
+        data = load_prepared(place, plan["data"])
+        recipe, placement = resolve(config, self.info, data, self._hardware())
+        strategy = self._build(plan, placement, data, place, held)
         if not resuming:
-            plan = self._begin(plan, outline, model, sampler)
-        data = load_prepared(folder.work, plan["data"])
-        settings = dataclasses.replace(outline.settings, **plan["settled"])
+            self._begin(plan, recipe, data, strategy)
+            data = load_prepared(folder.work, plan["data"])
+        config = dataclasses.replace(recipe.config, **plan["settled"])
+        recipe = dataclasses.replace(
+            recipe, config=config, rows=data.train, version=plan["version"]
+        )
 
-        learner = Learner(model, settings, outline.footprint, team, self.notify)
-        progress = load_checkpoint(folder.state, learner, team.rank) if resuming else Progress()
-        resumed_from = progress.step if resuming else None
-        progress.notices = self.notify.carry_on(progress.notices)
-        team.run_on_main(lambda: folder.rewind_metrics(progress.step))
-        self._announce(settings, plan, outline, resumed_from)
-        batches = outline.batches(data.train)
-        if settings.instant and not resuming:
-            learner.audit([batches[0], batches[min(1, plan["steps"] - 1)]])
-        loop = Loop(
-            learner, batches, settings, plan["steps"], progress,
-            folder, team, self.device, self.began, on_step,
-        )  # fmt: skip
-        loop.run()
-        learner.finish()
+        strategy.start(recipe, fresh=not resuming)
+        state = strategy.restore(folder.state) if resuming else TrainerState()
+        resumed_from = state.step if resuming else None
+        state.notices = self.notify.carry_on(state.notices)
+        folder.follow(plan)
+        dist.run_on_main(lambda: folder.metrics.rewind(state.step))
+        self._announce(plan, recipe, strategy.placement, resumed_from)
+        callbacks: list[Callback] = [folder.metrics, *filter(None, [on_step])]
+        trainer = Trainer(
+            strategy, recipe, plan["steps"], state, dist, folder, callbacks, self.began
+        )
+        trainer.train()
+        strategy.finish()
 
         LOG.info("Scoring and saving the result")
-        after = self._score(model, data.held_out, sampler, trained=True)
-        if after["general_loss"] is None and plan["before"]["general_loss"] is not None:
-            raise TrainingError("The run diverged. Start again with --force and a lower --lr.")
-        team.run_on_main(lambda: write_weights(folder.result, model, self.settings, self.notify))
-        loop.update_totals()
-        used = dataclasses.asdict(settings) | {
-            "micro_batch_size": learner.micro_batch_size,
-            "max_length": plan["data"]["max_length"],
-            "dtype": str(model.dtype).removeprefix("torch."),
-            "device": str(self.device),
-        }
-        return build_record(plan, used, progress, after, sampler.cases) | {
-            "resumed_from": resumed_from,
-            "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
-        }
+        evaluator = Evaluator(self.info, data, config, self.notify)
+        after = evaluator.score(strategy, trained=True)
+        self._refuse_ruined(plan, after)
+        strategy.export(folder.result)
+        trainer.update_totals()
+        record = build_record(plan, recipe, strategy.placement, state, after, evaluator.cases)
+        record["settings"]["device"] = str(self.device)
+        return record | {"resumed_from": resumed_from}
 
-    def _load(self, outline: Outline, plan: dict[str, Any], place: Path) -> Any:
+    def _hardware(self) -> Hardware:
+        """Return the least machine among the processes, so that all place their weights alike."""
+        found = self.dist.gather(Hardware.detect(self.device, self.config))
+        return self.dist.run_on_main(lambda: min(found, key=lambda one: one.automatic or 0))
+
+    def _build(
+        self,
+        plan: Plan,
+        placement: Placement,
+        data: Prepared,
+        place: Path,
+        held: contextlib.ExitStack,
+    ) -> Strategy:
         """Load the model, with every check that could otherwise fail after the last step."""
-        settings, sizes = self.settings, outline.footprint
-        self.team.run_on_main(lambda: self.folder.check_disk(sizes.checkpoint, sizes.weights))
-        LOG.info("Loading %s", settings.model)
-        model = outline.load(self.info, self.device, self.notify)
-        source = weights_fingerprint(model)
+        config, folder = self.config, self.folder
+        placement.check_fits()
+        self.dist.run_on_main(lambda: folder.check_disk(placement.disk_bytes))
+        LOG.info("Loading %s", config.model)
+        model, source = load_source(
+            config, self.info, data, self.device, plan["version"], self.notify
+        )
         if plan.setdefault("source_weights", source) != source:
             raise InputError(
-                f"{settings.model}: its weights are not those that the run in {self.folder.path} "
-                "began with. Restore them, or delete that folder to start again."
+                f"{config.model}: its weights are not those that the run in {folder.path} began "
+                "with. Restore them, or delete that folder to start again."
             )
         tokenizer, stops = self.info.tokenizer, plan["data"]["stop_ids"]
         tokenizer.chat_template = plan["chat_template"]
-        result = place / self.folder.result.name
-        self.team.run_on_main(lambda: write_side_files(result, model, tokenizer, stops, settings))
-        return model
+        result = place / folder.result.name
+        self.dist.run_on_main(lambda: write_side_files(result, model, tokenizer, stops, config))
+        self.dist.run_on_main(lambda: check_room(folder.path, result, plan.get("replaces", {})))
+        return build_strategy(model, placement, self.dist, self.notify, held)
 
-    def _begin(
-        self, plan: dict[str, Any], outline: Outline, model: Any, sampler: SampleGenerator
-    ) -> dict[str, Any]:
-        """Score the untrained model, settle the rest of the plan, and make the draft the run."""
+    def _begin(self, plan: Plan, recipe: Recipe, data: Prepared, strategy: Strategy) -> None:
+        """Score the untrained model, complete the plan, and make the draft the run."""
         LOG.info("Scoring the model before training")
-        held_out = outline.data.held_out
-        if paired := isinstance(held_out, Pairs):
-            warn_of_lone_pairs(outline.settings, self.team.size, self.notify)
-            score_reference(model, outline, self.team)
-            self.team.run_on_main(lambda: save_prepared(outline.data, self.folder.draft))
-        before = self._score(model, held_out, sampler, trained=False)
+        recipe.warn(self.dist.size, self.notify)
+        if isinstance(data.held_out, Pairs):
+            score_reference(strategy, recipe, data.held_out)
+            self.dist.run_on_main(lambda: save_prepared(data, self.folder.draft))
+        evaluator = Evaluator(self.info, data, recipe.config, self.notify)
+        before = evaluator.score(strategy, trained=False)
+        steps = recipe.steps or guess_steps(strategy, recipe, self.dist.size)
 
-        def settle() -> dict[str, Any]:
-            settings = outline.settings
-            steps = outline.steps or guess_steps(
-                model, outline.data.train, settings, self.team.size
+        def settle() -> Plan:
+            settled = recipe.complete(strategy.model, steps, self.notify)
+            rest = {"settled": settled, "steps": steps, "before": before}
+            self.folder.adopt_draft(plan | rest)
+            return rest
+
+        plan |= self.dist.run_on_main(settle)
+
+    def _refuse_ruined(self, plan: Plan, after: dict[str, Any]) -> None:
+        reason = why_ruined(plan, after)
+        if reason is not None and not self.config.export_anyway:
+            command = dataclasses.replace(self.config, export_anyway=True).command()
+            raise TrainingError(
+                f"The run ended clearly worse than it began: {reason}. No result in "
+                f"{self.folder.path} was written or replaced. Start again with --force, and a "
+                f"lower --lr or fewer epochs. These weights stay in {self.folder.work}; to export "
+                f"them anyway, run: {command}"
             )
-            order = settle_order(settings, model, steps, self.notify).order
-            scale, base_steps = weight_scale(model), outline.base_steps(steps)
-            lr = settings.lr or automatic_rate(settings.optimizer, scale, base_steps, pairs=paired)
-            settled = {"batch_size": settings.batch_size, "order": order, "lr": lr}
-            whole = plan | {"settled": settled, "steps": steps, "before": before}
-            write_json(self.folder.draft / self.folder.plan.name, whole)
-            self.folder.adopt_draft()
-            return whole
-
-        return self.team.run_on_main(settle)
-
-    def _score(
-        self, model: Any, held_out: Rows | Pairs, sampler: SampleGenerator, *, trained: bool
-    ) -> dict[str, Any]:
-        if isinstance(held_out, Pairs):
-            scores = score_pairs(model if trained else None, held_out, self.settings, self.team)
-        else:
-            scores = {"eval_loss": mean_loss(model, held_out, self.team)}
-        return scores | {
-            "general_loss": mean_loss(model, general_rows(self.info), self.team),
-            "answers": self.team.run_on_main(lambda: sampler.answer(model, self.notify)),
-        }
 
     def _announce(
-        self,
-        settings: FinetuneConfig,
-        plan: dict[str, Any],
-        outline: Outline,
-        resumed_from: int | None,
+        self, plan: Plan, recipe: Recipe, placement: Placement, resumed_from: int | None
     ) -> None:
-        if not self.team.is_main:
+        if not self.dist.is_main:
             return
-        data = plan["data"]
+        data, config, how = plan["data"], recipe.config, placement.describe()
         LOG.info(
             "Data: %s, %s rows to train on and %s held out, up to %s tokens each",
             *(data[key] for key in ("format", "train_rows", "eval_rows", "max_length")),
         )
-        growth = f" to {outline.largest_batch}" * (outline.ramp is not None)
         LOG.info(
-            "Training with %s: %s%s steps, batch %s%s, lr %g%s, about %.0f MiB on %s",
-            settings.optimizer, "about " * (outline.steps is None), plan["steps"],
-            settings.batch_size, growth, settings.lr, " (auto)" * (self.settings.lr is None),
-            outline.memory_bytes / 2**20, self.device,
+            "Training with %s: %s%s steps, batch %s%s, lr %g%s",
+            config.optimizer, "about " if recipe.steps is None else "", plan["steps"],
+            recipe.batch_size, "" if recipe.ramp is None else f" to {recipe.largest_batch}",
+            config.lr, " (auto)" if self.config.lr is None else "",
+        )  # fmt: skip
+        LOG.info(
+            "Memory: about %.0f MiB on %s, with %s weights and up to %s layers recomputed",
+            how["memory_bytes"] / 2**20, self.device, how["weight_dtype"], how["recomputed_layers"],
         )  # fmt: skip
         if resumed_from is not None:
             LOG.info("Resuming after step %s", resumed_from)
 
-    def _close(self, record: dict[str, Any]) -> dict[str, Any]:
+    def _close(self, plan: Plan, record: dict[str, Any]) -> dict[str, Any]:
+        folder, private = self.folder, self.inputs.data
         for sentence in concerns(record):
             self.notify(sentence)
-        record["notices"] = self.notify.said
-        write_report(self.folder.report, record, self.folder.read_metrics())
-        self.folder.publish_result()
-        write_json(self.folder.record, record)
-        self.folder.clear_work()
+        record |= {"notices": self.notify.said, "files": folder.publish(plan)}
+        write_report(folder.report, record, folder.metrics.read(), private)
+        write_json(folder.record, record, no_wider_than=private)
+        folder.clear_work()
         return record

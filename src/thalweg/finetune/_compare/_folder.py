@@ -1,19 +1,27 @@
 """The folder of a comparison: its plan, its journal and its results."""
 
 import contextlib
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import LOCK, claim_folder, read_versioned, storage_errors, write_json
+from thalweg._io import LOCK, check_content, claim_folder, storage_errors, write_json
 from thalweg.compare._ledger import JOURNAL
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
-from thalweg.finetune._output._folder import RunFolder, differences
-from thalweg.finetune._planner._inputs import Inputs
+from thalweg.finetune._data._inputs import Inputs
+from thalweg.finetune._output._files import (
+    MARKER,
+    WorkingFolder,
+    ignore_in_git,
+    read_ours,
+    refuse_special,
+    restore_gitignore,
+)
+from thalweg.finetune._output._folder import check_apart
+from thalweg.finetune._output._identity import differences
 
-VERSION = 1
+VERSION = 2
 
 
 class ComparisonFolder:
@@ -29,7 +37,7 @@ class ComparisonFolder:
     @contextlib.contextmanager
     def claim(self, settings: FinetuneConfig, inputs: Inputs) -> Iterator[None]:
         """Hold the folder, if it lies apart from the inputs."""
-        RunFolder(self.path).check_apart(settings.model, inputs.train + inputs.held_out)
+        check_apart(self.path, settings, inputs.data)
         for name in filter(None, (settings.data, settings.eval_data)):
             if self.path.resolve().is_relative_to(Path(name).resolve()):
                 raise InputError(
@@ -37,22 +45,31 @@ class ComparisonFolder:
                     "data. Give --out another folder."
                 )
         with claim_folder(self.path, self.plan):
+            refuse_special([self.plan, self.result, self.report, self.path / JOURNAL])
+            before = ignore_in_git(self.path, [f"{self.rows.name}/"])
             try:
                 yield
             finally:
-                shutil.rmtree(self.rows, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    WorkingFolder(self.rows).clear()
+                restore_gitignore(self.path, before)
 
     def read_plan(self, identity: dict[str, Any], *, force: bool) -> dict[str, Any] | None:
         """Return the plan if it is this comparison's, or None if a new one may begin here."""
-        if self.plan.exists():
-            plan = read_versioned(self.plan, VERSION)
-            if not isinstance(plan.get("identity"), dict):
-                raise InputError(f"{self.plan}: is not a comparison's. Give another --out.")
-            if not (changes := differences(plan["identity"], identity)):
-                return plan
+        if (plan := read_ours(self.plan)) is not None:
+            check_content(self.plan, plan, VERSION)
+            then = plan["identity"] | {"optimizer": None}
+            # What version 1 did not note is noted now, so that no later start can change it.
+            if not (changes := differences(then, identity)):
+                return plan | {"identity": identity | then}
             fault = f"holds a comparison with {'; '.join(changes)}"
         else:
-            ours = {LOCK, self.rows.name, f".{self.plan.name}.partial"}
+            if self.plan.exists() or (self.path / JOURNAL).exists():
+                path = self.plan if self.plan.exists() else self.path / JOURNAL
+                raise InputError(
+                    f"{path}: is damaged, or no comparison's. Move it, or change --out."
+                )
+            ours = {LOCK, MARKER, self.rows.name, f".{self.plan.name}.partial"}
             if not (others := {path.name for path in self.path.iterdir()} - ours):
                 return None
             fault = f"is not empty (it holds {min(others)}), and is no comparison to resume"
@@ -65,9 +82,10 @@ class ComparisonFolder:
         with storage_errors(self.path):
             # The journal goes first, so that no kill leaves it under another plan.
             for path in (self.path / JOURNAL, self.result, self.report):
-                path.unlink(missing_ok=True)
+                if self.plan.exists():
+                    path.unlink(missing_ok=True)
         self.write_plan(plan)
 
     def write_plan(self, plan: dict[str, Any]) -> None:
         """Save the plan, with the notices that it has gathered."""
-        write_json(self.plan, {"version": VERSION} | plan)
+        write_json(self.plan, plan)

@@ -1,6 +1,6 @@
 """The outcome of comparing optimizers: the verdicts, the choice, and the command to run."""
 
-import shlex
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,9 @@ from thalweg._plaintext import duration, printable
 from thalweg._report import Card
 from thalweg.compare import Comparison
 from thalweg.compare._view import View
-from thalweg.finetune._api import preview
-from thalweg.finetune._config import FinetuneConfig, flag
+from thalweg.finetune._config import FIELDS, OPTIMIZERS, FinetuneConfig
 
 _FEW_STEPS = 10
-_PASSED_ON = (
-    *("max_length", "eval_data", "eval_rows", "lora_rank", "dtype", "device", "prompt_column"),
-    *("completion_column", "text_column", "encoding", "chat_template"),
-)
 
 
 @dataclass(frozen=True)
@@ -93,26 +88,17 @@ def conclude(
     setting = {name: getattr(settings, name) for name in ("model", "data", "minutes")}
     setting |= {name: data[name] for name in ("batch_size", "train_rows", "validation_rows")}
     setting |= {"test_rows": data["test_rows"], "device": plan["identity"]["device"]}
-    tuned = {"optimizer": choice, **(comparison[choice].settings or {})}
-    tuned |= {"batch_size": data["batch_size"], "minutes": settings.minutes}
-    tuned |= {"order": plan["optimizers"][choice]["order"]} if choice == "absignsgd" else {}
+    # Options that only another arm took would be refused.
+    others = (name for arm, own in OPTIMIZERS.items() if arm != choice for name in own)
+    tuned = {"order": plan["optimizers"][choice]["order"], "batch_size": data["batch_size"]}
+    tuned |= {name: FIELDS[name].default for name in (*others, "seed", "force")}
+    tuned |= {"optimizer": choice, "out": str(Path(settings.out or "") / "tuned")}
+    tuned |= comparison[choice].settings or {}
     return OptimizerComparison(
         **vars(comparison),
         recommended=choice,
-        command=_command(settings, tuned),
+        command=dataclasses.replace(settings, **tuned).command(),
         loss_before=before,
         notices=notices,
         setting=setting,
     )
-
-
-def _command(settings: FinetuneConfig, tuned: dict[str, Any]) -> str:
-    defaults = preview.__kwdefaults__ or {}
-    given = {n: getattr(settings, n) for n in _PASSED_ON if getattr(settings, n) != defaults[n]}
-    # A leading dash would make an option of a path.
-    paths = (settings.model, settings.data or "")
-    words = ["thalweg", "finetune", *(f"./{p}" if p.startswith("-") else p for p in paths)]
-    for name, value in ({"out": Path(settings.out or "") / "tuned"} | tuned | given).items():
-        words += [flag(name), str(value)]
-    words += ["--no-embeddings"] * (not settings.embeddings)
-    return shlex.join(words + ["--trust-remote-code"] * settings.trust_remote_code)

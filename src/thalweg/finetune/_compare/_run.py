@@ -9,24 +9,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import storage_errors, write_json
+from thalweg._io import write_json
 from thalweg._plaintext import duration
 from thalweg.compare import Arm
 from thalweg.compare._ledger import Ledger
 from thalweg.compare._protocol import Protocol
 from thalweg.errors import InputError, MissingExtraError
-from thalweg.finetune._compare._folder import ComparisonFolder
+from thalweg.finetune._compare._folder import VERSION, ComparisonFolder
 from thalweg.finetune._compare._process import run_apart
 from thalweg.finetune._compare._result import OptimizerComparison, conclude
 from thalweg.finetune._compare._rows import add_validation
 from thalweg.finetune._config import FinetuneConfig
-from thalweg.finetune._data._prepare import save_prepared
+from thalweg.finetune._data._inputs import Inputs
+from thalweg.finetune._data._prepare import prepare, save_prepared
 from thalweg.finetune._model._load import choose_device, inspect_model
-from thalweg.finetune._model._lora import import_peft
 from thalweg.finetune._notices import LOG, Notices
-from thalweg.finetune._planner._inputs import Inputs, Outline, tokenise
+from thalweg.finetune._optimizers._specs import SPECS
+from thalweg.finetune._output._files import WorkingFolder
+from thalweg.finetune._output._identity import identity_of
+from thalweg.finetune._planner._recipe import Recipe
 from thalweg.finetune._strategies._distributed import world_size
-from thalweg.finetune._train._trainer import OnStep
+from thalweg.finetune._train._trainer import Callback
 
 _DOUBLINGS = 4
 
@@ -56,7 +59,7 @@ class OptimizerSearch:
     optimizers: list[str]
     trials: int
     seeds: int
-    on_step: OnStep | None
+    on_step: Callback | None
 
     def __post_init__(self) -> None:
         self._notify, self._folder = Notices(), ComparisonFolder(Path(self.settings.out or ""))
@@ -71,7 +74,10 @@ class OptimizerSearch:
         settings, folder = self.settings, self._folder
         self._device = choose_device(settings.device, 0)
         self._inputs = Inputs.find(settings, folder.rows, self._notify)
-        identity = self._inputs.identity(settings) | {"device": str(self._device)}
+        self._info = inspect_model(settings)
+        # The budget changes the speed, and so the result of a run that goes by the clock.
+        identity = identity_of(settings, self._inputs, self._info, 1)
+        identity |= {"device": str(self._device), "memory": settings.memory}
         with folder.claim(settings, self._inputs):
             plan = folder.read_plan(identity, force=settings.force)
             self._announce(fresh=plan is None)
@@ -88,6 +94,7 @@ class OptimizerSearch:
             if self._left:
                 # Here, or a fault in reading the data would be journalled as a failed run.
                 _ = self._summary
+                folder.write_plan(plan)
                 LOG.info("%s runs to go: about %s", self._left, duration(self._left * self._pace))
             comparison = protocol.conduct(ledger, None, self._finished)
             result = conclude(comparison, settings, plan, self._notify.said)
@@ -97,37 +104,35 @@ class OptimizerSearch:
 
     def _announce(self, *, fresh: bool) -> None:
         """Leave out what cannot run, and say how long the rest takes."""
-        missing = None
-        if "lora" in self.optimizers:
+        missing = []
+        for name in list(self.optimizers):
             try:
-                import_peft()
+                SPECS[name].require()
             except MissingExtraError as error:
                 if len(self.optimizers) == 1:
                     raise
-                self.optimizers.remove("lora")
-                missing = f"Leaving out lora: {error}"
+                self.optimizers.remove(name)
+                missing.append(f"Leaving out {name}: {error}")
         count = len(self.optimizers) * (self.trials + self.seeds)
         LOG.info(
             "Total time: %s of training (%s runs of %s)%s",
             duration(count * self._budget), count, duration(self._budget),
             ", plus loading and scoring" if fresh else "; finished runs are not repeated",
         )  # fmt: skip
-        if missing:
-            self._notify(missing)
+        for sentence in missing:
+            self._notify(sentence)
 
     @functools.cached_property
     def _summary(self) -> dict[str, Any]:
         """Tokenise for the runs, and return a description of the rows with the batch to use."""
         LOG.info("Reading %s", self.settings.data)
-        settings, rows, info = self.settings, self._folder.rows, inspect_model(self.settings)
-        with storage_errors(rows):
-            rows.mkdir(exist_ok=True)
-        data = add_validation(tokenise(self._inputs, settings, info, rows, self._notify), settings)
+        settings, rows, inputs = self.settings, self._folder.rows, self._inputs
+        WorkingFolder(rows).create(inputs.data)
+        data = prepare(settings, self._info, (inputs.train, inputs.held_out), rows, self._notify)
+        data = add_validation(data, settings)
         save_prepared(data, rows)
-        # One batch for all: in a short run, a larger one alone would lose for lack of steps.
-        each = (dataclasses.replace(settings, optimizer=name) for name in self.optimizers)
-        batches = (Outline.of(data, one, info, self._device).settings.batch_size for one in each)
-        return data.summary | {"batch_size": min(filter(None, batches))}
+        WorkingFolder(rows).restrict()
+        return data.summary | {"batch_size": Recipe.of(settings, data.train, 1).batch_size}
 
     def _begin(self, identity: dict[str, Any]) -> dict[str, Any]:
         """Settle, once for all starts, the batch and each optimizer's automatic rate."""
@@ -135,12 +140,10 @@ class OptimizerSearch:
         summary = self._summary
         LOG.info("Scoring the model before training")
         started = time.monotonic()
-        # As the leanest optimizer, so that the forecast refuses only a model that none can train.
-        plan = run_apart(
-            self._job(optimizer="absignsgd", batch_size=summary["batch_size"]), _ignore
-        )
+        plan = run_apart(self._job(batch_size=summary["batch_size"]), _ignore)
         plan["notices"] = self._notify.said[earlier:] + plan["notices"]
         plan |= {"identity": identity, "data": summary, "overhead": time.monotonic() - started}
+        plan["version"] = VERSION
         self._folder.begin(plan)
         return plan
 
@@ -149,7 +152,13 @@ class OptimizerSearch:
         return {"settings": settings, "folder": str(self._folder.rows), "data": self._summary}
 
     def _arm(self, name: str) -> Arm:
-        plan, own = self._plan, self._plan["optimizers"][name]
+        plan = self._plan
+        if name not in plan["optimizers"]:
+            # The comparison is older than this optimizer.
+            survey = run_apart(self._job(batch_size=plan["data"]["batch_size"]), _ignore)
+            plan["optimizers"][name] = survey["optimizers"][name]
+            self._folder.write_plan(plan)
+        own = plan["optimizers"][name]
 
         def show(share: float) -> None:
             done, left = len(self._seconds), self._left - share
@@ -161,7 +170,7 @@ class OptimizerSearch:
         def train(tuned: dict[str, Any], seed: int) -> dict[str, Any]:
             settled = {"batch_size": plan["data"]["batch_size"], "order": own["order"]}
             job = self._job(optimizer=name, seed=seed, **settled, **tuned)
-            job |= {"steps": own["steps"], "source_weights": plan["source_weights"]}
+            job |= {"steps": own["steps"]} | {k: plan[k] for k in ("source_weights", "version")}
             result = run_apart(job, show)
             for notice in result.pop("notices"):
                 plan["notices"].append(f"{name} at lr {tuned['lr']:g}: {notice}")

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import hashlib
 import json
 import math
 import re
@@ -251,27 +250,3 @@ def overflows_in_float16(model: Any) -> bool:
     if model.dtype != torch.float16:
         return False
     return not model(input_ids=_some_tokens(model), use_cache=False).logits.isfinite().all()
-
-
-def source_identity(name: str) -> str:
-    """Return a hub name as it is, and for a folder a hash that does not change when it moves."""
-    folder = Path(name)
-    if not folder.is_dir():
-        return name
-    digest = hashlib.sha256()
-    for pattern in ("config.json", "tokenizer.json", "*.safetensors", "pytorch_model*.bin"):
-        for path in sorted(folder.glob(pattern)):
-            with _loading(name, path.name), path.open("rb") as file:
-                # Reading every weight would take as long as loading them.
-                for start in range(0, path.stat().st_size, max(2**16, path.stat().st_size // 64)):
-                    file.seek(start)
-                    digest.update(file.read(2**16))
-    return digest.hexdigest()
-
-
-def weights_fingerprint(model: Any) -> str:
-    """Return a hash of a sample of every weight, to notice a hub model that changed under a run."""
-    digest = hashlib.sha256()
-    for parameter in model.parameters():
-        digest.update(parameter.detach().flatten()[:256].float().cpu().numpy().tobytes())
-    return digest.hexdigest()

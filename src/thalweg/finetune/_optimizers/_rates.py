@@ -7,20 +7,6 @@ import torch
 
 from thalweg._torch._layers import find_layers
 
-# The best rate over the weights' scale, in runs of this many steps; see docs/benchmarks.md.
-_CALIBRATION = {
-    "layerwise": (7e-4, 100),
-    "absignsgd": (7e-3, 100),
-    "adamw": (7e-4, 50),
-    "lora": (8.5e-3, 150),
-}
-# The highest that leaves general text nearly unharmed; see docs/methods/safedpo.md.
-_CALIBRATION_FOR_PAIRS = {
-    "layerwise": (7.8e-4, 16),
-    "absignsgd": (2.3e-3, 16),
-    "adamw": (4.7e-4, 16),
-    "lora": (1e-2, 16),
-}
 _SHORT_RUN_GAIN = 2.0
 _WARM_UP = 0.03
 _VOCABULARY_SHARE = 0.3
@@ -34,14 +20,14 @@ def weight_scale(model: Any) -> float:
     return float(torch.stack([s.float().square().mean().sqrt().cpu() for s in samples]).median())
 
 
-def automatic_rate(optimizer: str, scale: float, steps: int, *, pairs: bool = False) -> float:
+def automatic_rate(calibration: tuple[float, int], scale: float, steps: int) -> float:
     """Return the peak rate, ``c * scale * sqrt(calibration steps / steps)``, to two digits.
 
     These optimizers move each weight by about the rate, whatever its gradient. So the rate must
     follow the weights' scale, and since the noise of the steps adds up as a random walk, it must
     fall with the root of their number.
     """
-    rate, calibrated = (_CALIBRATION_FOR_PAIRS if pairs else _CALIBRATION)[optimizer]
+    rate, calibrated = calibration
     return float(f"{rate * scale * min(math.sqrt(calibrated / steps), _SHORT_RUN_GAIN):.2g}")
 
 
@@ -66,19 +52,22 @@ def vocabulary_matrices(model: Any) -> dict[str, torch.nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if id(p) in tables}
 
 
-def rate_shares(model: Any, optimizer: str) -> dict[str, float]:
-    """Return a sign optimizer's ``lr_scales``.
+def vocabulary_shares(model: Any) -> dict[str, float]:
+    """Return a sign optimizer's ``lr_scales`` for the vocabulary matrices.
 
-    The vocabulary matrices get less: the head's gradient for a token that the data never uses is
-    tiny, but a sign step is full size, and has the same sign step after step. Under ``layerwise``
-    the share also falls from the first layer to the last, which lowers the held-out loss.
+    They get less: the head's gradient for a token that the data never uses is tiny, but a sign
+    step is full size, and has the same sign step after step.
     """
-    shares = dict.fromkeys(vocabulary_matrices(model), _VOCABULARY_SHARE)
-    layers = list(find_layers(model) or []) if optimizer == "layerwise" else []
+    return dict.fromkeys(vocabulary_matrices(model), _VOCABULARY_SHARE)
+
+
+def depth_shares(model: Any) -> dict[str, float]:
+    """Return ``lr_scales`` that fall from the first layer to the last, which lowers the loss."""
+    layers = list(find_layers(model) or [])
     heights = {
         id(parameter): (number + 0.5) / len(layers)
         for number, layer in enumerate(layers)
         for parameter in layer.parameters()
     }
     inside = ((name, heights[id(p)]) for name, p in model.named_parameters() if id(p) in heights)
-    return shares | {name: _LAST_OVER_FIRST ** (height - 0.5) for name, height in inside}
+    return {name: _LAST_OVER_FIRST ** (height - 0.5) for name, height in inside}

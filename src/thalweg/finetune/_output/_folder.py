@@ -1,61 +1,77 @@
 """The run folder: what lies where, who may write to it, and what state it is in."""
 
 import contextlib
-import itertools
-import json
-import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import LOCK, claim_folder, publish, read_versioned, storage_errors
+from thalweg._io import (
+    LOCK,
+    check_content,
+    claim_folder,
+    read_versioned,
+    storage_errors,
+    write_json,
+)
 from thalweg.errors import InputError, StorageError
-from thalweg.finetune._config import ADDED, BY_CONTENT, flag
+from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._output._files import (
+    MARKER,
+    WorkingFolder,
+    ignore_in_git,
+    read_ours,
+    refuse_special,
+    restore_gitignore,
+)
+from thalweg.finetune._output._identity import differences
+from thalweg.finetune._output._metrics import MetricsLog
+from thalweg.finetune._output._result import (
+    check_room,
+    list_files,
+    missing_file,
+    publish_result,
+    refuse_adapter,
+    written_by,
+)
+from thalweg.finetune._planner._recipe import VERSION
 
-VERSION = 1
-# Left from an earlier result, these would be loaded in place of the new one's, or beside them.
-_STALE = ("model*.safetensors", "model.safetensors.index.json", "chat_template.jinja")
+_PRIVATE = ("run.json", "report.html", "checkpoint/", ".draft/", ".*.partial", LOCK)
 
 
-def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Name what an earlier start of a run had otherwise than this one."""
-    found = []
-    then = ADDED | then
-    for name in (name for name in then if now.get(name) != then[name]):
-        if name in BY_CONTENT:
-            found.append(f"other {name.replace('_', ' ')} files ({flag(name)})")
-        else:
-            was, asked = ("auto" if v is None else v for v in (then[name], now.get(name)))
-            found.append(f"{name if name == 'processes' else flag(name)} {was}, not {asked}")
-    return found
+def check_apart(out: Path, config: FinetuneConfig, inputs: list[Path]) -> None:
+    """Refuse a folder in which a run would write over what it reads, even through a link."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out}: is a file. Give --out a folder.")
+    root, model = out.resolve(), Path(config.model)
+    template = [] if config.chat_template in (None, "plain") else [Path(config.chat_template)]
+    parts = [path for path in model.iterdir() if path.is_file()] if model.is_dir() else []
+    for path in (*inputs, *template, *parts):
+        for folder in (path.resolve().parent, path.parent.resolve()):
+            if folder == root or any(
+                folder.is_relative_to(root / n) for n in ("checkpoint", ".draft")
+            ):
+                raise InputError(f"{out}: holds the input {path}. Give --out another folder.")
 
 
 class RunFolder:
-    """A run's files. ``run.json`` is written last, so it means that the run is finished."""
+    """A run's files. ``run.json`` is written last, so it means that a run is finished.
+
+    A new run leaves a finished one whole until its own result is ready to take that one's place.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = path / "run.json"
-        self.metrics = path / "metrics.jsonl"
         self.report = path / "report.html"
         self.work = path / "checkpoint"
         self.plan = self.work / "plan.json"
         self.state = self.work / "state.pt"
         self.result = self.work / "result"
         self.draft = path / ".draft"
-
-    def check_apart(self, model: str, inputs: list[Path]) -> None:
-        """Refuse a folder in which the run would write over what it reads."""
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path}: is a file. Give --out a folder.")
-        root, work = self.path.resolve(), self.work.resolve()
-        # A model's files would be replaced by the result's, and so could a file of any name.
-        folders = [(path, path.resolve().parent) for path in inputs]
-        folders += [(Path(model), Path(model).resolve())] if Path(model).is_dir() else []
-        for path, folder in folders:
-            if folder == root or folder.is_relative_to(work):
-                raise InputError(f"{self.path}: holds the input {path}. Give --out another folder.")
+        self.metrics = MetricsLog(path / "metrics.jsonl")
+        self._undo: Callable[[], None] | None = None
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
@@ -64,51 +80,85 @@ class RunFolder:
             try:
                 yield
             finally:
-                shutil.rmtree(self.draft, ignore_errors=True)
-
-    def open_draft(self, *, force: bool) -> None:
-        """Make the place where a new run is prepared. What the folder holds stays until then."""
-        others = {path.name for path in self.path.iterdir()} - {LOCK, self.draft.name}
-        # A plan without a checkpoint is a run that was killed before it had anything to lose.
-        if others and not force and not self.plan.exists():
-            raise InputError(
-                f"{self.path}: is not empty (it holds {min(others)}), and is no run to resume. "
-                "Give another --out, or pass --force to write into it."
-            )
-        if self.work.exists() and not self.plan.exists() and any(self.work.iterdir()):
-            raise InputError(f"{self.work}: is not a run's, and is in the way. Move it.")
-        with storage_errors(self.draft):
-            shutil.rmtree(self.draft, ignore_errors=True)
-            self.draft.mkdir()
-
-    def adopt_draft(self) -> None:
-        """Let the prepared run take the place of whatever run was here."""
-        with storage_errors(self.path):
-            self.clear_work()
-            self.draft.replace(self.work)
-            self.record.unlink(missing_ok=True)
-            self.report.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    WorkingFolder(self.draft).clear()
+                if self._undo is not None:
+                    self._undo()
 
     def read_record(self) -> dict[str, Any] | None:
-        """Return ``run.json``, if the run is finished."""
-        return read_versioned(self.record, VERSION) if self.record.exists() else None
+        """Return ``run.json``, if a run of ours has finished here."""
+        record = read_ours(self.record)
+        if record is not None:
+            check_content(self.record, record, VERSION)
+        return record if record is not None and "settings" in record else None
 
     def read_plan(self) -> dict[str, Any] | None:
         """Return the plan, if there is a checkpoint to resume."""
-        return read_versioned(self.plan, VERSION) if self.state.exists() else None
+        if not self.state.exists():
+            return None
+        if (self.work / "tokens.bin").exists():
+            read_versioned(self.plan, VERSION)
+        plan, record = read_ours(self.plan), self.read_record()
+        # A kill after the record was written leaves the finished run's own checkpoint.
+        done = plan is not None and record is not None and plan.get("id") == record.get("id")
+        return None if done else plan
 
-    def check_same(self, then: dict[str, Any], now: dict[str, Any]) -> None:
+    def check_same(self, then: dict[str, Any], now: dict[str, Any], *, finished: bool) -> None:
         """Refuse to carry on, or to report, a run that had other data or settings."""
-        if changes := differences(then, now):
+        if changes := differences(then["identity"], now, finished=finished):
             raise InputError(
                 f"{self.path}: holds a run with {'; '.join(changes)}. Repeat its command, give "
                 "another --out, or pass --force to replace it."
             )
+        if finished and (name := missing_file(then, self.path)):
+            raise InputError(
+                f"{self.path}: holds a finished run, but its {name} is gone or has changed. "
+                "Restore it, or pass --force to train again."
+            )
 
-    def check_disk(self, checkpoint: int, result: int) -> None:
+    def open_draft(self, data: list[Path], *, force: bool) -> None:
+        """Make the place where a new run is prepared. What the folder holds stays until then."""
+        others = {path.name for path in self.path.iterdir()} - {LOCK, MARKER, self.draft.name}
+        # A plan without a checkpoint is a run that was killed before it had anything to lose.
+        if others and not force and read_ours(self.plan) is None:
+            raise InputError(
+                f"{self.path}: is not empty (it holds {min(others)}), and is no run to resume. "
+                "Give another --out, or pass --force to write into it."
+            )
+        refuse_adapter(self.path)
+        refuse_special([self.record, self.report, self.metrics.path])
+        WorkingFolder(self.work).check_free()
+        before = ignore_in_git(self.path, _PRIVATE)
+        self._undo = lambda: restore_gitignore(self.path, before)
+        WorkingFolder(self.draft).create(data)
+
+    def new_plan(self) -> dict[str, Any]:
+        """Return the part of a new run's plan that is about this folder."""
+        record, unfinished = self.read_record(), read_ours(self.plan) or {}
+        ours = unfinished and not unfinished.get("metrics_staged") and record is None
+        return {
+            "version": VERSION,
+            "id": uuid.uuid4().hex,
+            "replaces": written_by(record, self.path) if record else unfinished.get("replaces", {}),
+            "metrics_staged": self.metrics.path.exists() and not ours,
+        }
+
+    def adopt_draft(self, plan: dict[str, Any]) -> None:
+        """Let the prepared run take the place of any unfinished one."""
+        write_json(self.draft / self.plan.name, plan)
+        with storage_errors(self.path):
+            WorkingFolder(self.draft).restrict()
+            WorkingFolder(self.work).clear()
+            self.draft.replace(self.work)
+        self._undo = None
+
+    def follow(self, plan: dict[str, Any]) -> None:
+        """Keep a run's metrics beside its checkpoint, if DIR's belong to an earlier result."""
+        if plan.get("metrics_staged"):
+            self.metrics = MetricsLog(self.work / self.metrics.path.name)
+
+    def check_disk(self, needed: int) -> None:
         """Refuse to begin if the checkpoints and the result will not fit."""
-        # A new checkpoint, or the result, is written while the last checkpoint is still there.
-        needed = checkpoint + max(checkpoint, result)
         needed -= sum(path.stat().st_size for path in self.work.glob("*state.pt*"))
         needed -= sum(path.stat().st_size for path in self.result.glob("*.safetensors"))
         if (free := shutil.disk_usage(self.path).free) < needed:
@@ -117,47 +167,24 @@ class RunFolder:
                 f"disk space, and {free / 2**20:,.0f} MiB is free. Make room, or change --out."
             )
 
+    def publish(self, plan: dict[str, Any]) -> dict[str, Any]:
+        """Let the finished model take the earlier one's place, and return its files' list."""
+        earlier = plan.get("replaces", {})
+        check_room(self.path, self.result, earlier)
+        refuse_special([self.record, self.report, self.path / self.metrics.path.name])
+        ignore_in_git(self.path, _PRIVATE)
+        with storage_errors(self.path):
+            files = list_files(self.result)
+            if self.metrics.path.parent == self.work:
+                shutil.copyfile(self.metrics.path, self.result / self.metrics.path.name)
+            # Emptied and not removed, so that it hands its mode on. Until it is written anew, it
+            # must not vouch for a mixture of two results.
+            if self.record.exists():
+                write_json(self.record, {})
+        publish_result(self.path, self.result, earlier)
+        return files
+
     def clear_work(self) -> None:
         """Remove the checkpoint and the tokens."""
-        # The plan goes last: while it is there, the rest is known to be ours.
-        if self.plan.exists():
-            for path in sorted(
-                self.work.iterdir(), key=lambda p: (p != self.state, p == self.plan)
-            ):
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-            self.work.rmdir()
-
-    def rewind_metrics(self, step: int) -> None:
-        """Cut the metrics back to a checkpoint's step."""
-        with storage_errors(self.metrics), self.metrics.open("a+b") as file:
-            file.seek(0)
-            lines = itertools.islice(file, step)
-            file.truncate(sum(len(line) for line in lines if line.endswith(b"\n")))
-
-    def log(self, metrics: dict[str, Any]) -> None:
-        """Append one step's line."""
-        with storage_errors(self.metrics), self.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(metrics, allow_nan=False) + "\n")
-
-    def sync_metrics(self) -> None:
-        """Get the metrics onto the disk, so that no checkpoint is ahead of them."""
-        with storage_errors(self.metrics), self.metrics.open("ab") as file:
-            os.fsync(file.fileno())
-
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """Return all steps' lines."""
-        with self.metrics.open(encoding="utf-8") as file:
-            return [json.loads(line) for line in file]
-
-    def publish_result(self) -> None:
-        """Move the finished model's files into the folder itself."""
-        with storage_errors(self.path):
-            for pattern in _STALE:
-                for stale in self.path.glob(pattern):
-                    stale.unlink()
-            for path in sorted(self.result.rglob("*")):
-                target = self.path / path.relative_to(self.result)
-                if path.is_dir():
-                    target.mkdir(exist_ok=True)
-                else:
-                    publish(path, target)
+        with storage_errors(self.work):
+            WorkingFolder(self.work).clear()

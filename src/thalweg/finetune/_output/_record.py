@@ -1,18 +1,26 @@
 """What ``run.json`` holds, and what in it should worry the user."""
 
+import dataclasses
+import math
 from typing import Any
 
 from thalweg import __version__
-from thalweg.finetune._output._checkpoint import Progress
-from thalweg.finetune._output._folder import VERSION
+from thalweg.finetune._output._checkpoint import TrainerState
+from thalweg.finetune._planner._placement import Placement
+from thalweg.finetune._planner._recipe import Recipe
 
 _FORGETTING = 0.3
+# A loss is clearly worse once it has risen by this share, and by this much more.
+_WORSE_SHARE, _WORSE_BY = 0.1, 0.05
+# For pairs, whose own loss also falls as a model is ruined: a rise in the loss on general text.
+_RUINED_GENERAL = 2.0
 
 
 def build_record(
     plan: dict[str, Any],
-    settings: dict[str, Any],
-    progress: Progress,
+    recipe: Recipe,
+    placement: Placement,
+    state: TrainerState,
     after: dict[str, Any],
     cases: list[dict[str, str]],
 ) -> dict[str, Any]:
@@ -20,24 +28,39 @@ def build_record(
     before = plan["before"]
     answers = zip(cases, before["answers"], after["answers"], strict=False)
     accuracies = {name: after[name] for name in after if name.endswith("_accuracy")}
-    return accuracies | {
-        "version": VERSION,
-        "thalweg": __version__,
-        "settings": settings,
-        "data": {k: v for k, v in plan["data"].items() if k not in ("examples", "stop_ids")},
-        "steps": progress.step,
-        "skipped_steps": progress.skipped_steps,
-        "tokens": progress.tokens,
-        "eval_loss_before": before["eval_loss"],
-        "eval_loss_after": after["eval_loss"],
-        "general_loss_before": before["general_loss"],
-        "general_loss_after": after["general_loss"],
-        "peak_memory_bytes": progress.peak_memory_bytes,
-        "seconds": progress.seconds,
-        "train_seconds": progress.train_seconds,
-        "samples": [case | {"before": old, "after": new} for case, old, new in answers],
-        "identity": plan["identity"],
+    placed = placement.describe()
+    settings = dataclasses.asdict(recipe.config) | {
+        "micro_batch_size": placed.pop("micro_batch_size"),
+        "max_length": plan["data"]["max_length"],
+        "dtype": str(placement.workload.dtype).removeprefix("torch."),
     }
+    return (
+        accuracies
+        | placed
+        | {
+            # A run that began under version 1 ends under it, since its identity is of that version.
+            "version": plan["version"],
+            "id": plan.get("id"),
+            "thalweg": __version__,
+            "settings": settings,
+            "data": {k: v for k, v in plan["data"].items() if k not in ("examples", "stop_ids")},
+            "steps": state.step,
+            "skipped_steps": state.skipped_steps,
+            "skipped_tensors": state.skipped_tensors,
+            "tokens": state.tokens,
+            "tokens_per_step": recipe.tokens_per_step,
+            "tokens_per_second": state.tokens / max(state.train_seconds, 1e-9),
+            "eval_loss_before": before["eval_loss"],
+            "eval_loss_after": after["eval_loss"],
+            "general_loss_before": before["general_loss"],
+            "general_loss_after": after["general_loss"],
+            "peak_memory_bytes": state.peak_memory_bytes,
+            "seconds": state.seconds,
+            "train_seconds": state.train_seconds,
+            "samples": [case | {"before": old, "after": new} for case, old, new in answers],
+            "identity": plan["identity"],
+        }
+    )
 
 
 def describe_accuracy(record: dict[str, Any]) -> str | None:
@@ -53,6 +76,26 @@ def improved(record: dict[str, Any]) -> bool | None:
     """Whether the held-out loss fell; None if nothing was held out."""
     before, after = record["eval_loss_before"], record["eval_loss_after"]
     return None if before is None else after is not None and after < before
+
+
+def why_ruined(plan: dict[str, Any], after: dict[str, Any]) -> str | None:
+    """Return the sign that a run ended clearly worse than it began, if there is one."""
+    before, paired = plan["before"], "pairs" in plan["data"]
+    names = {"eval_loss": "the held-out loss", "train_loss": "the loss on its own rows"}
+    for key, name in (names | {"general_loss": "the loss on general text"}).items():
+        if (was := before.get(key)) is None:
+            continue
+        if (now := after[key]) is None:
+            return f"{name} is not finite"
+        limit = was * (1 + _WORSE_SHARE) + _WORSE_BY
+        if key == "general_loss":
+            limit = was + _RUINED_GENERAL if paired else math.inf
+        elif paired:
+            # On a few pairs the loss is noisy, and one pair in the wrong order can raise it a lot.
+            limit = limit if after["pair_accuracy"] <= 0.5 else math.inf
+        if now > limit:
+            return f"{name} went from {was:.3f} to {now:.3f}"
+    return None
 
 
 def concerns(record: dict[str, Any]) -> list[str]:
@@ -73,6 +116,7 @@ def concerns(record: dict[str, Any]) -> list[str]:
         )
     if record["skipped_steps"]:
         found.append(
-            f"{record['skipped_steps']} steps were skipped for a loss that was not finite."
+            f"{record['skipped_steps']:,} steps were skipped, wholly or in part, for a loss or a "
+            f"gradient that was not finite. They left out {record['skipped_tensors']:,} gradients."
         )
     return found

@@ -21,11 +21,13 @@ from thalweg.preference._census import describe_counts
 
 _MOST_POINTS = 400
 _SHOWN = ["model", "data", "optimizer", "lr", "batch_size", "seesaw", "plan", "max_length"]
-_SHOWN += ["dtype", "device", "seed"]
+_SHOWN += ["dtype", "device", "memory", "seed"]
 
 
-def write_report(path: Path, record: dict[str, Any], metrics: list[dict[str, Any]]) -> None:
-    """Write the outcome, the curves, the memory, the sample answers and the settings."""
+def write_report(
+    path: Path, record: dict[str, Any], metrics: list[dict[str, Any]], quoted: list[Path]
+) -> None:
+    """Write the outcome, the curves, the memory, and answers to rows of the ``quoted`` files."""
     settings, verdict = record["settings"], improved(record)
     lead = {
         True: "The model improved on rows that it never trained on.",
@@ -46,12 +48,15 @@ def write_report(path: Path, record: dict[str, Any], metrics: list[dict[str, Any
         (name.replace("_", " "), str(settings[name] or "")) for name in _SHOWN if settings[name]
     ]
     rows.append(("rows", f"{data['train_rows']:,} {data['format']}, {data['eval_rows']} held out"))
+    held = f"{record['weight_dtype']} weights, {record['product_dtype']} products"
+    rows.append(("placement", f"{held}, up to {record['recomputed_layers']} layers recomputed"))
     if "pairs" in data:
         rows += [(name, f"{settings[name]:g}") for name in ("beta", "margin")]
         rows.append(("pairs", describe_counts(data["pairs"])))
     sections.append(Section("Settings", [Table(rows)]))
     title = f"Fine-tuning {Path(settings['model']).name}"
-    write_page(path, title, lead, sections, tone={True: "good", False: "bad", None: ""}[verdict])
+    tone = {True: "good", False: "bad", None: ""}[verdict]
+    write_page(path, title, lead, sections, tone=tone, no_wider_than=quoted)
 
 
 def _change(record: dict[str, Any], name: str) -> str:
@@ -60,7 +65,6 @@ def _change(record: dict[str, Any], name: str) -> str:
 
 
 def _facts(record: dict[str, Any]) -> Facts:
-    pace = record["tokens"] / max(record["train_seconds"], 1e-9)
     peak, weights = record["peak_memory_bytes"] / 2**20, record["weight_bytes"] / 2**20
     return Facts(
         [
@@ -68,9 +72,9 @@ def _facts(record: dict[str, Any]) -> Facts:
             ("General text", _change(record, "general_loss"), "a rise means forgetting"),
             ("Peak memory", f"{peak:,.0f} MiB", f"the weights are {weights:,.0f} MiB"),
             (
-                "Time",
-                f"{record['seconds']:,.0f} s",
-                f"{record['steps']:,} steps, {pace:,.0f} tokens/s",
+                "Speed",
+                f"{record['tokens_per_second']:,.0f} tokens/s",
+                f"{record['steps']:,} steps, {record['seconds']:,.0f} s in all",
             ),
         ]
     )

@@ -1,131 +1,224 @@
-"""A model with its optimizer: one training step, and the state to save."""
+"""The strategy that keeps all the weights on the device."""
 
 import contextlib
+import dataclasses
+import functools
+import gc
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from thalweg._torch._layers import find_layers
 from thalweg.errors import TrainingError
-from thalweg.finetune._config import SIGN_OPTIMIZERS, FinetuneConfig
+from thalweg.finetune._data._batches import collate
 from thalweg.finetune._model._instant import compress, report_audit
-from thalweg.finetune._model._lora import add_adapters, merge_adapters
+from thalweg.finetune._model._load import check_passes
 from thalweg.finetune._notices import Notices
-from thalweg.finetune._optimizers._adamw import RoundedAdamW
-from thalweg.finetune._optimizers._rates import rate_shares, vocabulary_matrices
-from thalweg.finetune._planner._memory import Footprint, is_out_of_memory
+from thalweg.finetune._optimizers._specs import spec_of
+from thalweg.finetune._output._checkpoint import TrainerState, load_checkpoint, save_checkpoint
+from thalweg.finetune._output._export import write_weights
+from thalweg.finetune._planner._hardware import is_out_of_memory
+from thalweg.finetune._planner._measure import measured
+from thalweg.finetune._planner._placement import Passes, Placement
+from thalweg.finetune._planner._recipe import Recipe
+from thalweg.finetune._strategies._base import StepResult
 from thalweg.finetune._strategies._distributed import DistContext
+from thalweg.finetune._strategies._heap import Heap
 from thalweg.finetune._train._objectives import Objective
-from thalweg.optim import ABSignSGD, LayerwiseSignSGD
+from thalweg.lm import causal_lm_logps, float32_compute
+from thalweg.lowrank import Instant
+from thalweg.optim._rounding import round_into
+from thalweg.optim._update import row_chunks
 
 _CLIP_NORM = 1.0
-# Small gradients underflow in float16. Neither a sign nor Adam minds a constant factor.
+# Small gradients underflow in float16. None of the optimizers minds a constant factor.
 _FLOAT16_LOSS_SCALE = 128.0
-# Under layerwise the vocabulary matrices move once in this many steps. Rebuilding their gradient
-# takes a tenth of a step, and moving them every time does not lower the held-out loss.
-_VOCABULARY_PERIOD = 4
+# What the process can grow by between two looks at the heap.
+_HEAP_MARGIN = 48 * 2**20
 
 
-class Learner:
-    """Trains a model under one of the four optimizers. ``settings`` has no auto left in it."""
+class Resident:
+    """A :class:`Strategy` for a model that fits. ``held`` undoes its hooks when the run ends."""
 
     def __init__(
         self,
         model: Any,
-        settings: FinetuneConfig,
-        footprint: Footprint,
-        team: DistContext,
+        placement: Placement,
+        dist: DistContext,
         notify: Notices,
+        held: contextlib.ExitStack,
     ) -> None:
-        self._model, self._settings = model, settings
-        self._footprint, self._team, self._notify = footprint, team, notify
-        self.micro_batch_size: int = settings.micro_batch_size or 1
-        self._signs = settings.optimizer in SIGN_OPTIMIZERS
+        self.model, self._dist, self._notify = model, dist, notify
+        self._config, self._spec = placement.config, spec_of(placement.config)
+        self._heap = Heap(0, on_cpu=placement.hardware.on_cpu)
+        with self._heap.watching(model):
+            check_passes(model, self._config.model, notify)
+            # The dtype is not known beforehand if the model's configuration names none.
+            workload = dataclasses.replace(placement.workload, dtype=model.dtype)
+            self.placement = measured(model, dataclasses.replace(placement, workload=workload))
+        self.placement.check_fits()
         self._loss_scale = _FLOAT16_LOSS_SCALE if model.dtype == torch.float16 else 1.0
-        self._adapters = None
-        if settings.optimizer == "lora":
-            self._adapters = add_adapters(model, settings.lora_rank, settings.seed)
-        self.instant = compress(model) if settings.instant else None
-        self.optimizer = _build_optimizer(model, settings)
-        trained = {id(p) for p in self.optimizer.param_groups[0]["params"]}
-        self.weights = {n: p.detach() for n, p in model.named_parameters() if id(p) in trained}
-        rare = settings.optimizer == "layerwise" and settings.embeddings
-        self._rare = list(vocabulary_matrices(model).values()) if rare else []
-        self._runner = model
-        if team.size > 1 and not self._signs:
+        self._narrow = [(p, p.dtype) for p in model.parameters() if self.placement.wide]
+        for parameter, _ in self._narrow:
+            parameter.data = parameter.data.float()
+        self._heap.ceiling = self.placement.memory_bytes - _HEAP_MARGIN
+        held.enter_context(self._heap.watching(model))
+
+    def start(self, recipe: Recipe, *, fresh: bool) -> None:
+        """Build the optimizer for a complete recipe; ``fresh`` is false if a restore follows."""
+        self._config = recipe.config
+        self._attached = self._spec.build(self.model, recipe.config, recipe.version)
+        self._instant = compress(self.model) if self._config.instant else None
+        self._optimizer, self._runner = self._attached.optimizer, self.model
+        self._trained = [p for group in self._optimizer.param_groups for p in group["params"]]
+        if self._dist.size > 1 and self._spec.reduction == "ddp":
             # Looking for unused parameters also keeps the buckets, and so the order of the sums,
             # the same after a resume.
             self._runner = DistributedDataParallel(
-                model, find_unused_parameters=True, broadcast_buffers=False
+                self.model, find_unused_parameters=True, broadcast_buffers=False
             )
+        if fresh and self._instant is not None and self._dist.is_main:
+            self._audit(self._instant, recipe)
 
-    def step(self, number: int, rows: list[Any], lr: float) -> float:
-        """Train on this process's share of a batch, and return its share of the batch's loss."""
-        self.optimizer.param_groups[0]["lr"] = lr
-        for matrix in self._rare:
-            matrix.requires_grad_(number % _VOCABULARY_PERIOD == 0)
-        mine, objective = rows[self._team.rank :: self._team.size], Objective(rows, self._settings)
+    def train_step(self, step: int, rows: list[Any], lr: float) -> StepResult:
+        """Train on a batch of rows or pairs, of which this process takes its share."""
+        optimizer, objective = self._optimizer, Objective(rows, self._config)
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        self._attached.before_step(step)
+        skipped, mine = self._skipped(), rows[self._dist.rank :: self._dist.size]
         while (loss := self._try_backward(mine, objective)) is None:
-            self.optimizer.zero_grad()
-        if self._signs or self._clip():
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss
+            optimizer.zero_grad()
+        self._heap.check()
+        if self._spec.clips and not self._clip():
+            skipped -= sum(p.grad is not None for p in self._trained)
+        else:
+            optimizer.step()
+        optimizer.zero_grad()
+        return StepResult(loss, self._skipped() - skipped)
 
-    def audit(self, batches: list[list[Any]]) -> None:
-        """Under ``--instant``, say what it does to the gradients, from two steps' rows."""
+    @torch.no_grad()
+    def score(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        """Return each row's log-probability of its trained tokens."""
+        found = np.zeros(len(rows))
+        # One at a time, so that a row's score is the same under any budget.
+        for number in range(self._dist.rank, len(rows), self._dist.size):
+            batch = collate([rows[number]], self.model.device)
+            found[number] = float(causal_lm_logps(self.model, *batch))
+        return np.array(self._dist.all_reduce_sum(*found.tolist()))
 
-        def loss(rows: list[Any]) -> torch.Tensor:
-            return Objective(rows, self._settings).share(self._model, rows, self._footprint)
+    @torch.no_grad()
+    def generate(self, ids: Tensor, mask: Tensor, settings: Any) -> Tensor:
+        """Continue prompts that are padded on the left, by a ``GenerationConfig``."""
+        ids, mask = ids.to(self.model.device), mask.to(self.model.device)
+        with float32_compute(self.model):
+            return self.model.generate(ids, attention_mask=mask, generation_config=settings)
 
-        if self.instant is not None and self._team.leads:
-            parts = [rows[: self.micro_batch_size] for rows in batches]
-            report_audit(self.instant, loss, parts, self._notify)
+    def save(self, path: Path, state: TrainerState) -> None:
+        """Write a checkpoint."""
+        instant = self._instant
+        bases = [] if instant is None else self._dist.gather(instant.state_dict())
+        parts = (self._weights(), self._optimizer, bases)
+        self._dist.run_on_main(functools.partial(save_checkpoint, path, state, *parts))
+
+    def restore(self, path: Path) -> TrainerState:
+        """Continue from a checkpoint, whatever placement wrote it."""
+        self._heap.trim()
+        state, bases = load_checkpoint(path, self._weights(), self._optimizer, self._config.seed)
+        if self._instant is not None:
+            self._instant.load_state_dict(bases[self._dist.rank])
+        return state
 
     def finish(self) -> None:
-        """Leave an ordinary model behind, and free the optimizer's state."""
-        self.optimizer.state.clear()
-        if self.instant is not None:
-            self.instant.remove()
-        if isinstance(self.optimizer, ABSignSGD | LayerwiseSignSGD):
-            self.optimizer.close()
-            for unit in ("steps", "tensors"):
-                if count := getattr(self.optimizer, f"skipped_{unit}", 0):
-                    self._notify(f"{count:,} {unit} were left out for a non-finite gradient.")
-        if self._adapters is not None:
-            merge_adapters(self._adapters, self._settings.seed)
+        """Free the optimizer, and leave the weights as the result will hold them."""
+        self._optimizer.state.clear()
+        if self._instant is not None:
+            self._instant.remove()
+        self._attached.finish()
+        self._heap.trim()
+        for index, (parameter, dtype) in enumerate(self._narrow):
+            if dtype != parameter.dtype:
+                # Rounding to nearest would erase every change below half of a weight's last bit.
+                narrow = torch.empty_like(parameter, dtype=dtype)
+                for start, rows in row_chunks(torch.atleast_1d(parameter.data)):
+                    target = torch.atleast_1d(narrow)[start : start + len(rows)]
+                    round_into(target, rows, (self._config.seed, index, start))
+                parameter.data = narrow
+                self._heap.check()
+        gc.collect()
+
+    def export(self, folder: Path) -> None:
+        """Write the weights, a tensor at a time."""
+        self._heap.trim()
+        self._dist.run_on_main(
+            lambda: write_weights(folder, self.model, self._config, self._notify)
+        )
+
+    def _audit(self, instant: Instant, recipe: Recipe) -> None:
+        """Say what ``--instant`` does to the gradients, from two steps' rows."""
+        batches, largest = recipe.batches(), self.placement.largest
+
+        def loss(rows: list[Any]) -> Tensor:
+            return Objective(rows, self._config).share(self.model, rows, **self._options(largest))
+
+        steps = (0, min(1, (recipe.steps or 2) - 1))
+        parts = [batches[step][: largest.micro_batch_size] for step in steps]
+        report_audit(instant, loss, parts, self._notify)
+
+    def _weights(self) -> dict[str, Tensor]:
+        trained = set(map(id, self._trained))
+        return {n: p.detach() for n, p in self.model.named_parameters() if id(p) in trained}
+
+    def _skipped(self) -> int:
+        return getattr(self._optimizer, "skipped_tensors", 0)
+
+    def _options(self, passes: Passes) -> dict[str, Any]:
+        """Return a step's options for ``thalweg.lm``."""
+        return {
+            "keep_layers": passes.keep_layers,
+            "keep_logits": passes.keep_logits,
+            "micro_batch_size": passes.micro_batch_size * self.placement.workload.sides,
+            # INSTANT calibrates on each position of a row, across the rows.
+            "pack": not self._config.instant,
+            "bf16_products": self.placement.bf16_products,
+        }
 
     def _try_backward(self, rows: list[Any], objective: Objective) -> float | None:
         """Return the loss; or None, with the micro-batch halved, if memory ran out."""
+        batch = objective.collate(rows, torch.device("cpu"))
+        passes = self.placement.passes(*batch)
         try:
-            return self._backward(rows, objective)
+            return self._backward(rows, objective, passes)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            size = min(self.micro_batch_size, len(rows))
             # Weights may have moved already, or other processes hold half of this step.
-            layerwise = self._settings.optimizer == "layerwise"
-            if size <= 1 or layerwise or self._runner is not self._model:
-                dial = "--batch-size" if layerwise else "--micro-batch-size"
+            size = passes.micro_batch_size
+            if size <= 1 or self._spec.in_backward or self._runner is not self.model:
                 raise TrainingError(
-                    f"Out of memory with {size} rows at once; the last checkpoint is whole. Free "
-                    f"some memory and run the command again, or lower {dial} or --max-length."
+                    "Out of memory; the last checkpoint is whole. Free some memory and run the "
+                    "command again, or add --memory lean or a lower size."
                 ) from error
-        self.micro_batch_size = size // 2
-        self._notify(f"Out of memory: going on with --micro-batch-size {self.micro_batch_size}.")
+        config = dataclasses.replace(self.placement.config, micro_batch_size=size // 2)
+        self.placement = dataclasses.replace(self.placement, config=config)
+        self._notify(f"Out of memory: going on with --micro-batch-size {size // 2}.")
         return None
 
-    def _backward(self, rows: list[Any], objective: Objective) -> float:
-        size, ddp = self.micro_batch_size, self._runner is not self._model
+    def _backward(self, rows: list[Any], objective: Objective, passes: Passes) -> float:
+        # An optimizer that steps in backward takes all rows in one pass, a layer at a time.
+        size = max(1, len(rows)) if self._spec.in_backward else passes.micro_batch_size
         parts = [rows[start : start + size] for start in range(0, len(rows), size)] or [[]]
-        # DDP averages over the processes, and each one's loss is already its share of the whole.
-        factor = self._loss_scale * (self._team.size if ddp else 1)
+        # A mean over the processes follows, and each one's loss is already its share of the whole.
+        factor = self._loss_scale * (1 if self._spec.reduction == "vote" else self._dist.size)
         losses = []
         for part in parts:
-            waits = ddp and part is not parts[-1]
+            waits = self._runner is not self.model and part is not parts[-1]
             with self._runner.no_sync() if waits else contextlib.nullcontext():
-                loss = objective.share(self._runner, part, self._footprint)
+                loss = objective.share(self._runner, part, **self._options(passes))
                 # NaN reaches every gradient, so that all processes skip the step together.
                 (loss * torch.where(loss.isfinite(), factor, torch.nan)).backward()
             losses.append(loss.detach())
@@ -133,22 +226,9 @@ class Learner:
 
     def _clip(self) -> bool:
         """Clip the gradients, and return whether they are finite."""
-        parameters = self.optimizer.param_groups[0]["params"]
-        norm = torch.nn.utils.clip_grad_norm_(parameters, _CLIP_NORM * self._loss_scale)
-        if not norm.isfinite():
-            self._notify("Skipped a step whose gradient was not finite.")
+        gradients = [p.grad for p in self._trained if p.grad is not None]
+        # In float32, since the norm of scaled float16 gradients overflows long before they do.
+        norms = [torch.linalg.vector_norm(g, dtype=torch.float32) for g in gradients]
+        norm = torch.linalg.vector_norm(torch.stack(norms))
+        torch.nn.utils.clip_grads_with_norm_(self._trained, _CLIP_NORM * self._loss_scale, norm)
         return bool(norm.isfinite())
-
-
-def _build_optimizer(model: Any, settings: FinetuneConfig) -> torch.optim.Optimizer:
-    if settings.optimizer in SIGN_OPTIMIZERS:
-        shared: dict[str, Any] = {"embeddings": settings.embeddings, "seed": settings.seed}
-        shared["lr_scales"] = rate_shares(model, settings.optimizer)
-        if settings.optimizer == "layerwise":
-            return LayerwiseSignSGD(model, **shared)
-        return ABSignSGD(model, order=settings.order, **shared)
-    layers = find_layers(model)
-    if settings.optimizer == "adamw" and not settings.embeddings and layers is not None:
-        model.requires_grad_(False)
-        layers.requires_grad_(True)
-    return RoundedAdamW((p for p in model.parameters() if p.requires_grad), 0.0, seed=settings.seed)

@@ -8,27 +8,51 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from thalweg.finetune._data._batches import collate, count_trained
+from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._data._batches import count_trained
 from thalweg.finetune._data._encoder import token_ids
+from thalweg.finetune._data._pairs import Pairs
+from thalweg.finetune._data._prepare import Prepared, sides
 from thalweg.finetune._data._store import Rows
 from thalweg.finetune._model._load import ModelInfo
 from thalweg.finetune._notices import Notices
-from thalweg.finetune._strategies._distributed import DistContext
-from thalweg.lm import causal_lm_loss, float32_compute
+from thalweg.finetune._strategies._base import Strategy
+from thalweg.finetune._train._preference import score_pairs
 
-_GENERAL_ROW = 128
+_GENERAL_ROW, _TRAINED_ROWS = 128, 4
 _NEW_TOKENS, _LONGEST_PROMPT, _TEXT_PROMPT = 40, 256, 16
 
 
-@torch.no_grad()
-def mean_loss(model: Any, rows: Rows | list[np.ndarray], team: DistContext) -> float | None:
+class Evaluator:
+    """The scores that a run takes before its first step and after its last."""
+
+    def __init__(
+        self, info: ModelInfo, data: Prepared, config: FinetuneConfig, notify: Notices
+    ) -> None:
+        self._info, self._data, self._config, self._notify = info, data, config, notify
+        self._samples = SampleGenerator(info, sides(data.held_out)[0], config.samples, data.summary)
+        self.cases = self._samples.cases
+
+    def score(self, strategy: Strategy, *, trained: bool) -> dict[str, Any]:
+        """Return the held-out loss, the loss on general text and the sample answers."""
+        train, held_out = self._data.train, self._data.held_out
+        scores: dict[str, Any]
+        if isinstance(held_out, Pairs):
+            scores = score_pairs(strategy if trained else None, held_out, self._config)
+        else:
+            scores = {"eval_loss": mean_loss(strategy, held_out)}
+        if not len(held_out) and isinstance(train, Rows):
+            # With nothing held out, these still show a run that ruined the model.
+            some = train.take(np.argsort(train.index["content"])[:_TRAINED_ROWS])
+            scores["train_loss"] = mean_loss(strategy, some)
+        scores["general_loss"] = mean_loss(strategy, general_rows(self._info))
+        return scores | {"answers": self._samples.answer(strategy, self._notify)}
+
+
+def mean_loss(strategy: Strategy, rows: Rows | list[np.ndarray]) -> float | None:
     """Return the loss of a trained token, on average; None if there is none or it is not finite."""
-    loss, tokens = 0.0, 0
-    for number in range(team.rank, len(rows), team.size):
-        row = rows[number]
-        loss += float(causal_lm_loss(model, *collate([row], model.device), num_items=1))
-        tokens += count_trained([row])
-    loss, count = team.all_reduce_sum(loss, tokens)
+    listed = [rows[number] for number in range(len(rows))]
+    loss, count = -float(strategy.score(listed).sum()), count_trained(listed)
     return loss / count if count and math.isfinite(loss) else None
 
 
@@ -60,7 +84,7 @@ class SampleGenerator:
             prompt, wanted = self._prompts[-1], answer.tolist()
             self.cases.append({"prompt": self._decode(prompt), "wanted": self._decode(wanted)})
 
-    def answer(self, model: Any, notify: Notices) -> list[str]:
+    def answer(self, strategy: Strategy, notify: Notices) -> list[str]:
         """Return the model's answer to each prompt."""
         if not self._prompts:
             return []
@@ -74,9 +98,7 @@ class SampleGenerator:
             pad_token_id=pad,
         )
         try:
-            with torch.no_grad(), float32_compute(model):
-                ids_in, mask_in = (torch.tensor(part, device=model.device) for part in (ids, mask))
-                out = model.generate(ids_in, attention_mask=mask_in, generation_config=config)
+            out = strategy.generate(torch.tensor(ids), torch.tensor(mask), config)
         except (RuntimeError, ValueError) as error:
             # The samples are an illustration, and no reason to lose a run.
             notify(f"The report has no sample answers, since generating failed: {error}")

@@ -1,30 +1,55 @@
-"""A step's loss: the mean over its trained tokens, or over its pairs."""
+"""A step's loss: the mean over its trained tokens (SFT), or over its pairs (DPO)."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._batches import collate, count_trained
 from thalweg.finetune._data._pairs import Pair
-from thalweg.finetune._planner._memory import Footprint
-from thalweg.finetune._train._preference import pair_loss, pair_rows
 from thalweg.lm import causal_lm_logps, causal_lm_loss
+from thalweg.preference import safe_dpo_loss
 
 
 class Objective:
     """The loss of one step's rows or pairs, over all processes."""
 
-    def __init__(self, rows: list[Any], settings: FinetuneConfig) -> None:
-        self._settings, self._paired = settings, isinstance(rows[0], Pair)
+    def __init__(self, rows: list[Any], config: FinetuneConfig) -> None:
+        self._config, self._paired = config, isinstance(rows[0], Pair)
         self._total = len(rows) if self._paired else count_trained(rows)
 
-    def share(self, model: Any, part: list[Any], footprint: Footprint) -> Tensor:
-        """Return what some of the rows add to the loss; there may be none."""
-        device = next(model.parameters()).device
-        ids, labels = collate(pair_rows(part) if self._paired else part, device)
-        keep = footprint.layers_to_keep(ids.numel())
+    def collate(self, part: list[Any], device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the ids and the labels of some of the rows; there may be none."""
+        return collate(pair_rows(part) if self._paired else part, device)
+
+    def share(self, model: Any, part: list[Any], **options: Any) -> Tensor:
+        """Return what some of the rows add to the loss. The options are for ``thalweg.lm``."""
+        ids, labels = self.collate(part, next(model.parameters()).device)
         if not self._paired:
-            return causal_lm_loss(model, ids, labels, num_items=self._total, keep_layers=keep)
-        logps = causal_lm_logps(model, ids, labels, keep_layers=keep)
-        return pair_loss(logps, part, self._settings) / self._total
+            return causal_lm_loss(model, ids, labels, num_items=self._total, **options)
+        logps = causal_lm_logps(model, ids, labels, **options)
+        return pair_loss(logps, part, self._config) / self._total
+
+
+def pair_rows(pairs: Sequence[Pair]) -> list[np.ndarray]:
+    """Return each winner, followed by its loser."""
+    return [row for pair in pairs for row in (pair.winner, pair.loser)]
+
+
+def pair_loss(logps: Tensor, pairs: Sequence[Pair], config: FinetuneConfig) -> Tensor:
+    """Return the pairs' summed loss, from the log-probabilities of their :func:`pair_rows`."""
+    if not pairs:
+        return logps.sum()
+    reference = torch.tensor([pair.reference for pair in pairs]).to(logps)
+    return safe_dpo_loss(
+        *logps.view(-1, 2).unbind(dim=1),
+        *reference.unbind(dim=1),
+        chosen_safe=[True] * len(pairs),
+        rejected_safe=[pair.loser_safe for pair in pairs],
+        beta=config.beta,
+        margin=config.margin,
+        reduction="sum",
+    )

@@ -3,142 +3,157 @@
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from thalweg.errors import TrainingError
-from thalweg.finetune._config import FinetuneConfig
-from thalweg.finetune._data._batches import Batches
+from thalweg.finetune._data._prepare import sides
 from thalweg.finetune._data._ramp import PlannedBatches
 from thalweg.finetune._optimizers._rates import rate_factor
-from thalweg.finetune._output._checkpoint import Progress, save_checkpoint
+from thalweg.finetune._optimizers._specs import spec_of
+from thalweg.finetune._output._checkpoint import TrainerState
 from thalweg.finetune._output._folder import RunFolder
-from thalweg.finetune._planner._memory import peak_memory
+from thalweg.finetune._planner._hardware import peak_memory
+from thalweg.finetune._planner._recipe import Recipe
+from thalweg.finetune._strategies._base import Strategy
 from thalweg.finetune._strategies._distributed import DistContext
-from thalweg.finetune._strategies._resident import Learner
 from thalweg.finetune._train._signals import Interrupted, deferred_signals
 
 _SAVE_SECONDS, _SAVE_RATIO = 600.0, 20
 _MOST_BAD_STEPS = 10
 
-OnStep = Callable[[dict[str, Any]], None]
+# Watches each step on the first process, and has no say in it.
+Callback = Callable[[dict[str, Any]], None]
+
+
+def guess_steps(strategy: Strategy, recipe: Recipe, processes: int) -> int:
+    """Guess from a few forward passes how many steps fit into ``--minutes``."""
+    rows, placement, seconds = recipe.rows, strategy.placement, []
+    middle = rows.index["end"].argsort()[len(rows) // 2]
+    for _ in range(3):
+        started = time.monotonic()
+        # Each process scores one row or pair.
+        strategy.score([side[middle] for side in sides(rows)] * processes)
+        seconds.append(time.monotonic() - started)
+    recomputed = 1 - placement.largest.keep_layers / placement.workload.shapes.layers
+    passes = spec_of(recipe.config).step_cost * (1 + recomputed / 4)
+    step = min(seconds) * recipe.batch_size / processes * passes
+    return max(1, round(60 * (recipe.config.minutes or 0) / step))
 
 
 @dataclass
-class Loop:
-    """Trains from ``progress`` to the end. ``steps`` is a guess if the run goes by the clock.
+class Trainer:
+    """Trains from ``state`` to the end of the recipe.
 
-    Without a ``folder`` nothing is logged or saved.
+    Attributes:
+        strategy: Holds the weights, and takes the steps.
+        recipe: With its learning rate filled in.
+        steps: The run's length, which is a guess if the run goes by the clock.
+        state: How far the run has come.
+        dist: The processes.
+        folder: Where to save. With None, nothing is saved.
+        callbacks: Each is given every step's figures.
+        began: When this start of the run began, on the monotonic clock.
     """
 
-    learner: Learner
-    batches: Batches | PlannedBatches
-    settings: FinetuneConfig
+    strategy: Strategy
+    recipe: Recipe
     steps: int
-    progress: Progress
+    state: TrainerState
+    dist: DistContext
     folder: RunFolder | None
-    team: DistContext
-    device: torch.device
+    callbacks: Sequence[Callback]
     began: float
-    on_step: OnStep | None
 
     def __post_init__(self) -> None:
+        self._config, self._batches = self.recipe.config, self.recipe.batches()
         # Tokenising and scoring the reference are work that a first save protects, too.
         self._saved_at = self.began
         self._save_length, self._bad_steps = 0.0, 0
-        self._earlier_seconds = self.progress.seconds
+        self._earlier_seconds = self.state.seconds
 
     @property
     def done(self) -> float:
         """The share of the run that is over."""
-        if isinstance(self.batches, PlannedBatches):
-            return self.batches.done(self.progress.step)
-        if self.settings.minutes is None:
-            return self.progress.step / self.steps
-        return self.progress.train_seconds / (60 * self.settings.minutes)
+        if isinstance(self._batches, PlannedBatches):
+            return self._batches.done(self.state.step)
+        if self._config.minutes is None:
+            return self.state.step / self.steps
+        return self.state.train_seconds / (60 * self._config.minutes)
 
-    def run(self) -> None:
+    def train(self) -> None:
         """Take the remaining steps, and leave a checkpoint of the last."""
         with deferred_signals() as received:
             while self.done < 1:
-                self._step()
-                # The leader's clock counts, and a signal to any process stops all.
-                save, *stops = self.team.all_reduce_sum(
-                    self.team.is_main and self._save_is_due(),
+                self._train_step()
+                # The first process's clock counts, and a signal to any process stops all.
+                save, *stops = self.dist.all_reduce_sum(
+                    self.dist.is_main and self._save_is_due(),
                     *(number in received for number in (signal.SIGINT, signal.SIGTERM)),
                 )
                 if save or any(stops) or self.done >= 1:
                     self._save()
                 if any(stops):
                     raise self._stopped(signal.SIGINT if stops[0] else signal.SIGTERM)
-        if self.team.all_reduce_sum(len(received))[0]:
+        if self.dist.all_reduce_sum(len(received))[0]:
             raise self._stopped(received[0] if received else signal.SIGTERM)
 
     def update_totals(self) -> None:
         """Bring the run's seconds and peak memory up to now."""
-        self.progress.seconds = self._earlier_seconds + time.monotonic() - self.began
-        self.progress.peak_memory_bytes = max(
-            self.progress.peak_memory_bytes, peak_memory(self.device)
-        )
+        state, peak = self.state, peak_memory(self.strategy.model.device)
+        state.seconds = self._earlier_seconds + time.monotonic() - self.began
+        state.peak_memory_bytes = max(state.peak_memory_bytes, peak)
 
-    def _step(self) -> None:
-        started, progress = time.monotonic(), self.progress
-        rows = self.batches[progress.step]
-        lr = (self.settings.lr or 0.0) * self._rate_factor()
-        share = self.learner.step(progress.step, rows, lr)
-        loss, seconds = self.team.all_reduce_sum(
-            share, self.team.is_main * (time.monotonic() - started)
-        )
+    def _train_step(self) -> None:
+        started, state = time.monotonic(), self.state
+        rows = self._batches[state.step]
+        lr = (self._config.lr or 0.0) * self._rate_factor()
+        result = self.strategy.train_step(state.step, rows, lr)
+        elapsed = time.monotonic() - started if self.dist.is_main else 0.0
+        loss, seconds = self.dist.all_reduce_sum(result.loss, elapsed)
         finite, tokens = math.isfinite(loss), sum(map(len, rows))
-        progress.step += 1
-        progress.tokens += tokens
-        progress.train_seconds += seconds
-        progress.skipped_steps += not finite
-        self._bad_steps = 0 if finite else self._bad_steps + 1
-        if self.team.is_main:
-            line = {"step": progress.step, "loss": loss if finite else None, "lr": lr}
-            line |= {"batch_size": len(rows), "tokens": tokens}
-            if self.folder is not None:
-                self.folder.log(line)
+        skipped = not finite or result.skipped_tensors > 0
+        state.step += 1
+        state.tokens += tokens
+        state.train_seconds += seconds
+        state.skipped_steps += skipped
+        state.skipped_tensors += result.skipped_tensors
+        self._bad_steps = self._bad_steps + 1 if skipped else 0
+        if self.dist.is_main:
             self.update_totals()
-            if self.on_step is not None:
-                pace = {"seconds": seconds, "done": min(1.0, self.done)}
-                self.on_step(line | pace | {"peak_memory_bytes": progress.peak_memory_bytes})
+            figures = {"step": state.step, "loss": loss if finite else None, "lr": lr}
+            figures |= {"batch_size": len(rows), "tokens": tokens, "seconds": seconds}
+            figures |= {"done": min(1.0, self.done), "peak_memory_bytes": state.peak_memory_bytes}
+            for callback in self.callbacks:
+                callback(figures)
         if self._bad_steps >= _MOST_BAD_STEPS:
             advice = " Start again with --force, and a lower --lr or --dtype float32."
             raise TrainingError(
-                f"The loss was not finite for {self._bad_steps} steps in a row, up to step "
-                f"{progress.step}.{advice * (self.folder is not None)}"
+                f"The loss or a gradient was not finite for {self._bad_steps} steps in a row, up "
+                f"to step {state.step}.{'' if self.folder is None else advice}"
             )
 
     def _rate_factor(self) -> float:
-        if isinstance(self.batches, PlannedBatches):
-            return float(self.batches.plan.lr_factors[self.progress.step])
+        if self.recipe.ramp is not None:
+            return float(self.recipe.ramp.lr_factors[self.state.step])
         return rate_factor(self.done, 1 / self.steps)
 
     def _save_is_due(self) -> bool:
-        every = self.settings.save_every
+        every = self._config.save_every
         wait = max(_SAVE_SECONDS, _SAVE_RATIO * self._save_length) if every is None else 60 * every
         return time.monotonic() - self._saved_at >= wait
 
     def _save(self) -> None:
-        if (folder := self.folder) is None:
+        if self.folder is None:
             return
-
-        def write() -> None:
-            folder.sync_metrics()
-            self.update_totals()
-            save_checkpoint(folder.state, self.learner, self.progress, bases)
-
-        started, instant = time.monotonic(), self.learner.instant
-        bases = [] if instant is None else self.team.gather(instant.state_dict())
-        self.team.run_on_main(write)
+        started = time.monotonic()
+        self.dist.run_on_main(self.folder.metrics.sync)
+        self.update_totals()
+        self.strategy.save(self.folder.state, self.state)
         self._saved_at = time.monotonic()
         self._save_length = self._saved_at - started
 
     def _stopped(self, number: int) -> Interrupted:
-        message = f"Stopped and saved after step {self.progress.step}. The same command resumes."
+        message = f"Stopped and saved after step {self.state.step}. The same command resumes."
         return Interrupted(message, number)

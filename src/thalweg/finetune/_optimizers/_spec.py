@@ -1,0 +1,81 @@
+"""All that the rest of a run needs to know about an optimizer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._notices import Notices
+from thalweg.finetune._planner._shapes import ModelShapes
+
+
+@dataclass(frozen=True)
+class OptimizerMemory:
+    """What an optimizer takes, in bytes.
+
+    Attributes:
+        state: Held throughout, with any gradients that outlive their layer.
+        transient: Held for a moment on top of that, by the update.
+        checkpoint: Written by a save.
+        each_layer: Held by each layer whose activations are alive.
+    """
+
+    state: int
+    transient: int
+    checkpoint: int
+    each_layer: int = 0
+
+
+def _nothing(*_: Any) -> None:
+    """Do nothing."""
+
+
+@dataclass(frozen=True)
+class Attached:
+    """An optimizer on a model, with what it does to that model.
+
+    Attributes:
+        optimizer: Every one of its parameter groups is scheduled, clipped and saved.
+        before_step: Called with the number of the step that is next.
+        finish: Leaves an ordinary model behind.
+    """
+
+    optimizer: torch.optim.Optimizer
+    before_step: Callable[[int], None] = _nothing
+    finish: Callable[[], None] = _nothing
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """One value of ``--optimizer``.
+
+    Attributes:
+        build: Makes the optimizer for a model, which it may wrap or freeze, and a plan's version.
+        memory: What it takes, given the bytes that a weight is held in.
+        in_backward: Whether it moves weights inside backward. It then accumulates a layer at a
+            time, and cannot repeat a step that failed halfway.
+        reduction: How processes combine gradients: ``ddp``, or its own ``mean`` or ``vote``.
+        clips: Whether the gradient's norm is clipped at 1.
+        takes_signs: Whether its step ignores a gradient's size.
+        trains_embeddings: Whether it can train the vocabulary's matrices.
+        step_cost: About how many forward passes a step costs without recomputation.
+        rate: The best learning rate over the weights' scale, and the steps it was found at.
+        rate_for_pairs: The same for preference data.
+        require: Raises if a package that it needs is missing.
+        resolve: Fits its own options to a model and a number of steps.
+    """
+
+    build: Callable[[Any, FinetuneConfig, int], Attached]
+    memory: Callable[[ModelShapes, FinetuneConfig, int], OptimizerMemory]
+    in_backward: bool
+    reduction: str
+    clips: bool
+    takes_signs: bool
+    trains_embeddings: bool
+    step_cost: float
+    rate: tuple[float, int]
+    rate_for_pairs: tuple[float, int]
+    require: Callable[[], Any] = _nothing
+    resolve: Callable[[FinetuneConfig, Any, int, Notices], dict[str, Any] | None] = _nothing

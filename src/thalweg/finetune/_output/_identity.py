@@ -1,0 +1,98 @@
+"""Telling one run from another: its options, and hashes of all that it reads."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from thalweg.errors import InputError
+from thalweg.finetune._config import FIELDS, FinetuneConfig, flag
+from thalweg.finetune._data._files import fingerprint
+from thalweg.finetune._data._inputs import Inputs
+from thalweg.finetune._model._load import ModelInfo
+
+# The defaults of the options that the identity of an early run lacks.
+_ADDED = {"seesaw": False, "plan": None, "instant": False}
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_CONFIGS = ("generation_config.json", "tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt")
+_DESCRIBED = {
+    "model_files": "other model files (MODEL)",
+    "revision": "another revision of the model (MODEL)",
+    "template": "another chat template",
+}
+
+
+def identity_of(
+    config: FinetuneConfig, inputs: Inputs, info: ModelInfo, processes: int
+) -> dict[str, Any]:
+    """Return all that a resumed run must have in common with its first start.
+
+    Call this before tokenising, which gives a model that has no chat template a plain one.
+    """
+    template, folder = config.chat_template, Path(config.model)
+    local = folder.is_dir()
+    files = sorted(
+        p for pattern in _WEIGHTS + _CONFIGS for p in folder.glob(pattern) if p.is_file()
+    )
+    used = json.dumps(info.tokenizer.chat_template, sort_keys=True)
+    return config.identity() | {
+        "model": _sampled_hash(folder) if local else config.model,
+        "model_files": fingerprint([folder / "config.json", *files]) if local else None,
+        "revision": None if local else getattr(info.config, "_commit_hash", None),
+        "template": hashlib.sha256(used.encode()).hexdigest(),
+        "data": fingerprint(inputs.train),
+        "eval_data": fingerprint(inputs.held_out),
+        "chat_template": template if template in (None, "plain") else fingerprint([Path(template)]),
+        "plan": fingerprint(inputs.plan) if inputs.plan else None,
+        "processes": processes,
+    }
+
+
+def differences(then: dict[str, Any], now: dict[str, Any], *, finished: bool = False) -> list[str]:
+    """Name what an earlier start of a run had otherwise than this one.
+
+    A hub model's revision counts only once a run is finished. Until then the loaded weights are
+    compared, so that an edit to the model's card does not keep a run from resuming.
+    """
+    found = []
+    for name, was in (_ADDED | then).items():
+        if now.get(name) == was or (name == "revision" and not finished):
+            continue
+        if name in _DESCRIBED:
+            found.append(_DESCRIBED[name])
+        elif name in FIELDS and FIELDS[name].metadata.get("resume") == "content":
+            found.append(f"other {name.replace('_', ' ')} files ({flag(name)})")
+        else:
+            was, asked = ("auto" if value is None else value for value in (was, now.get(name)))
+            found.append(f"{name if name == 'processes' else flag(name)} {was}, not {asked}")
+    return list(dict.fromkeys(found))
+
+
+def weights_hash(model: Any, version: int) -> str:
+    """Return a hash of the loaded weights, as this version of a plan stores it."""
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        values = parameter.detach().flatten()
+        if version == 1:
+            digest.update(values[:256].float().cpu().numpy().tobytes())
+        else:
+            digest.update(values.cpu().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _sampled_hash(folder: Path) -> str:
+    """Return a hash of samples of a model's files, which is all that version 1 stored."""
+    digest = hashlib.sha256()
+    for pattern in ("config.json", "tokenizer.json", *_WEIGHTS):
+        for path in sorted(folder.glob(pattern)):
+            try:
+                with path.open("rb") as file:
+                    size = path.stat().st_size
+                    for start in range(0, size, max(2**16, size // 64)):
+                        file.seek(start)
+                        digest.update(file.read(2**16))
+            except OSError as error:
+                raise InputError(f"{path}: cannot be read ({error.strerror}).") from error
+    return digest.hexdigest()

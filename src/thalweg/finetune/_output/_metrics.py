@@ -1,0 +1,40 @@
+"""``metrics.jsonl``: a line for each step."""
+
+import itertools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from thalweg._io import storage_errors
+
+_KEYS = ("step", "loss", "lr", "batch_size", "tokens")
+
+
+class MetricsLog:
+    """The file, which is also the callback that appends to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def __call__(self, figures: dict[str, Any]) -> None:
+        line = json.dumps({key: figures[key] for key in _KEYS}, allow_nan=False)
+        with storage_errors(self.path), self.path.open("a", encoding="utf-8") as file:
+            file.write(line + "\n")
+
+    def rewind(self, step: int) -> None:
+        """Cut the lines back to a checkpoint's step."""
+        with storage_errors(self.path), self.path.open("a+b") as file:
+            file.seek(0)
+            lines = itertools.islice(file, step)
+            file.truncate(sum(len(line) for line in lines if line.endswith(b"\n")))
+
+    def sync(self) -> None:
+        """Get the lines onto the disk, so that no checkpoint is ahead of them."""
+        with storage_errors(self.path), self.path.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def read(self) -> list[dict[str, Any]]:
+        """Return all steps' lines."""
+        with self.path.open(encoding="utf-8") as file:
+            return [json.loads(line) for line in file]

@@ -1,0 +1,95 @@
+"""The machine that a run starts on, and measuring its memory."""
+
+import contextlib
+import functools
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from thalweg._torch._compat import cpu_has_bf16_products
+from thalweg.finetune._config import FinetuneConfig
+
+# Python, torch, transformers and a tokenizer. A constant, so that a forecast can be repeated.
+LIBRARIES = 440 * 2**20
+_SHARE_OF_DEVICE, _SHARE_OF_RAM = 0.9, 0.5
+_process = functools.cache(psutil.Process)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What one process has. Memory is in bytes: the accelerator's, or on a CPU the process's.
+
+    Attributes:
+        on_cpu: Whether the CPU computes.
+        bf16_products: Whether the CPU has bf16 matrix instructions.
+        process: What the process takes before any weights load.
+        usable: The largest peak that fits at all; None if that is not known.
+        automatic: The budget of ``--memory auto``; None if that is not known.
+    """
+
+    on_cpu: bool
+    bf16_products: bool
+    process: int
+    usable: int | None
+    automatic: int | None
+
+    @classmethod
+    def detect(cls, device: torch.device, config: FinetuneConfig) -> "Hardware":
+        """Look at this machine."""
+        if device.type == "cpu":
+            usable, available = _host_memory()
+            # A stated budget is for the whole process, with all that the caller has loaded.
+            process = max(LIBRARIES, resident_memory() if config.memory_bytes else 0)
+            return cls(
+                True, cpu_has_bf16_products(), process, usable, int(_SHARE_OF_RAM * available)
+            )
+        if device.type != "cuda":
+            return cls(False, False, LIBRARIES, None, None)
+        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        return cls(False, False, LIBRARIES, free, int(_SHARE_OF_DEVICE * free))
+
+
+def _host_memory() -> tuple[int, int]:
+    """Return this process's share of all that can be had, with swap and without."""
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    available = processes * LIBRARIES + psutil.virtual_memory().available
+    sizes = [available + psutil.swap_memory().free, available]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            limit = int(Path("/sys/fs/cgroup", name).read_text())
+            sizes = [min(size, limit) for size in sizes]
+    return sizes[0] // processes, sizes[1] // processes
+
+
+def resident_memory() -> int:
+    """Return this process's resident memory now."""
+    return _process(os.getpid()).memory_info().rss
+
+
+def peak_memory(device: torch.device) -> int:
+    """Return the peak so far: of this process on a CPU, and of the tensors on another device."""
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        read = getattr(module, "max_memory_allocated", None) or module.driver_allocated_memory
+        return read()
+    # Not getrusage where this exists: there, a process starts with the peak of its parent.
+    with contextlib.suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(found[1]) * 1024
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error is an allocator's refusal. Only CUDA's has a type of its own."""
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    kinds = (torch.OutOfMemoryError, MemoryError)
+    return isinstance(error, kinds) or any(word in str(error) for word in words)

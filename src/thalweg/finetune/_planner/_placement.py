@@ -1,0 +1,249 @@
+"""The placement: how a run spends its memory budget on speed. It is chosen at each start."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thalweg.errors import InputError
+from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._optimizers._specs import spec_of
+from thalweg.finetune._planner._hardware import Hardware
+from thalweg.finetune._planner._memory import MemoryEstimate
+from thalweg.finetune._planner._shapes import ModelShapes
+from thalweg.lm import Batching
+
+MIB = 2**20
+# What a pass aims to take under --memory lean, as a share of the weights and the state.
+_LEAN_SHARE, _LEAN_LEAST = 0.15, 32 * MIB
+# On a CPU: the kernels' code and caches; and how far the heap's holes may exceed a pass's tensors.
+_RUNTIME, _HEAP_LEAST, _HEAP_SHARE = 48 * MIB, 64 * MIB, 0.1
+# From this many tokens on, a larger micro-batch gains less than recomputation costs.
+_ENOUGH_TOKENS = {True: 512, False: 2048}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What the placement must fit.
+
+    Attributes:
+        shapes: The model's.
+        dtype: The type of the result's weights.
+        source_bytes: The bytes of a weight in the source checkpoint.
+        largest: The ids and labels of one process's largest step.
+        sides: How many of those rows make one row of the batch: 2 for pairs.
+        batching: How the model takes a batch. Before its weights load, this is a guess.
+        layer_saved: The bytes that a layer was seen to save for a token, once the weights are in.
+    """
+
+    shapes: ModelShapes
+    dtype: torch.dtype
+    source_bytes: int
+    largest: tuple[Tensor, Tensor]
+    sides: int
+    batching: Batching
+    layer_saved: int | None = None
+
+
+@dataclass(frozen=True)
+class Passes:
+    """How one step runs, and the ``bytes`` that it takes on top of the weights and the state."""
+
+    micro_batch_size: int
+    keep_layers: int
+    keep_logits: bool
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """All that changes a run's speed, and its weights by rounding at most.
+
+    Attributes:
+        config: What was asked.
+        hardware: What it runs on.
+        workload: What it must fit.
+        wide: Whether 16-bit weights are held in float32, and rounded once at the end.
+    """
+
+    config: FinetuneConfig
+    hardware: Hardware
+    workload: Workload
+    wide: bool = False
+    strategy = "resident"
+
+    @classmethod
+    def choose(cls, config: FinetuneConfig, hardware: Hardware, workload: Workload) -> "Placement":
+        """Return the fastest placement within the budget, or else the smallest."""
+        narrow = cls(config, hardware, workload)
+        upcasts = hardware.on_cpu and workload.dtype.itemsize < 4 and not narrow.bf16_products
+        if not upcasts or narrow.budget is None:
+            return narrow
+        # Converting every matrix thrice a step costs more than the layers that this memory would
+        # keep from recomputation, so it is given up only before the micro-batches shrink.
+        wide = dataclasses.replace(narrow, wide=True)
+        as_large = wide.largest.micro_batch_size >= narrow.largest.micro_batch_size
+        return wide if as_large and wide.memory_bytes <= narrow.budget else narrow
+
+    @property
+    def budget(self) -> int | None:
+        """The bound on the peak; None for the least that the run can take."""
+        if self.config.memory == "lean":
+            return None
+        asked, usable = self.config.memory_bytes, self.hardware.usable
+        return self.hardware.automatic if asked is None else min(asked, usable or asked)
+
+    @property
+    def bf16_products(self) -> bool:
+        """Whether a CPU computes with bf16 weights as they are."""
+        return self.hardware.bf16_products and self.workload.dtype == torch.bfloat16
+
+    @property
+    def estimate(self) -> MemoryEstimate:
+        """The run's sizes."""
+        work = self.workload
+        held = 4 if self.wide else work.dtype.itemsize
+        computed = 4 if self.hardware.on_cpu and not self.bf16_products else held
+        optimizer = spec_of(self.config).memory(work.shapes, self.config, held)
+        saved = work.layer_saved or work.shapes.saved * computed
+        return MemoryEstimate(
+            work.shapes, optimizer, held, computed, saved, work.batching.full_logits
+        )
+
+    @property
+    def largest(self) -> Passes:
+        """How the largest step runs."""
+        return self.passes(*self.workload.largest)
+
+    @property
+    def memory_bytes(self) -> int:
+        """The forecast peak: on a CPU the whole process's, elsewhere the device's tensors."""
+        return self._peak(self.largest.bytes)
+
+    def passes(self, ids: Tensor, labels: Tensor) -> Passes:
+        """Return the fastest way to run these rows within the budget, or else the smallest.
+
+        As the budget falls, layers are recomputed, then the logits, and then micro-batches shrink.
+        """
+        estimate, spec, work = self.estimate, spec_of(self.config), self.workload
+        rows, layers, room = max(1, len(ids) // work.sides), work.shapes.layers, self._room
+        sizes = _halvings(min(rows, self.config.micro_batch_size or rows))
+        if spec.in_backward and not work.batching.micro_batches:
+            sizes = [rows]
+        logits = spec.trains_embeddings and self.config.embeddings and self.budget is not None
+        tokens = {size: work.batching.tokens(ids, labels, size * work.sides) for size in sizes}
+
+        def option(size: int, keep_layers: int, keep_logits: bool) -> Passes:
+            # An optimizer that steps in backward takes all its micro-batches in one pass.
+            in_pass = sum(tokens[size]) if spec.in_backward else max(tokens[size])
+            taken = estimate.of_pass(in_pass, max(tokens[size]), keep_layers, keep_logits)
+            return Passes(size, keep_layers, keep_logits, taken)
+
+        large = [
+            size for size in sizes if max(tokens[size]) >= _ENOUGH_TOKENS[self.hardware.on_cpu]
+        ]
+        options = [] if spec.in_backward else [option(size, layers, logits) for size in large]
+        for size in sizes:
+            # A kept layer takes all the rows of a pass at once, whatever the micro-batch.
+            most = 0 if spec.in_backward and size < rows else layers
+            for keep_logits in dict.fromkeys((logits, False)):
+                options += [option(size, keep, keep_logits) for keep in range(most, -1, -1)]
+        smallest = min(options, key=lambda passes: passes.bytes)
+        return next((passes for passes in options if passes.bytes <= room), smallest)
+
+    def shortfall(self) -> str | None:
+        """Return why the run does not fit, with only the advice that would help; or None."""
+        asked, usable = self.config.memory_bytes, self.hardware.usable
+        needed, limit = self.memory_bytes, min(asked or math.inf, usable or math.inf)
+        if needed <= limit:
+            return None
+        # A process's own size varies a little from one start to the next.
+        least = math.ceil(needed / MIB) + (8 if self.hardware.on_cpu else 0)
+        if usable is None or needed <= usable:
+            cause = f"--memory gives it {limit / MIB:,.0f} MiB"
+            advice = [f"give --memory {least}MiB"]
+        else:
+            cause, advice = f"{usable / MIB:,.0f} MiB is available", ["free some memory"]
+        if self._peak(self.estimate.optimizer.transient) < limit:
+            in_backward = spec_of(self.config).in_backward and len(self.workload.largest[0]) > 1
+            advice.append("lower --max-length" + (" or --batch-size" if in_backward else ""))
+        others = {
+            "use --dtype bfloat16": dataclasses.replace(
+                self, workload=dataclasses.replace(self.workload, dtype=torch.bfloat16)
+            ),
+            "use the default optimizer": dataclasses.replace(
+                self, config=dataclasses.replace(self.config, optimizer=None)
+            ),
+        }
+        advice += [words for words, other in others.items() if other.memory_bytes <= limit]
+        return (
+            f"The run needs at least {least:,} MiB of memory, and {cause}. "
+            f"To make it fit, {', or '.join(advice)}."
+        )
+
+    def check_fits(self) -> None:
+        """Refuse a run that does not fit."""
+        if (shortfall := self.shortfall()) is not None:
+            raise InputError(shortfall)
+
+    @property
+    def disk_bytes(self) -> int:
+        """A new checkpoint, or the result, is written while the last checkpoint is still there."""
+        checkpoint = self.estimate.optimizer.checkpoint
+        return checkpoint + max(checkpoint, self._weight_bytes)
+
+    def describe(self) -> dict[str, Any]:
+        """Return what the dry run and ``run.json`` say of the placement, for the largest step."""
+        estimate, largest, peak = self.estimate, self.largest, self.memory_bytes
+        names = {4: "float32", 2: str(self.workload.dtype).removeprefix("torch.")}
+        staged = self.hardware.process + self.workload.shapes.parameters * estimate.held
+        return {
+            "strategy": self.strategy,
+            "micro_batch_size": largest.micro_batch_size,
+            "recomputed_layers": estimate.shapes.layers - largest.keep_layers,
+            "weight_dtype": names[estimate.held],
+            "product_dtype": names[estimate.computed],
+            "weight_bytes": self._weight_bytes,
+            "memory_budget_bytes": self.config.memory_bytes,
+            "memory_bytes": peak,
+            "host_memory_bytes": peak if self.hardware.on_cpu else staged,
+            "disk_bytes": self.disk_bytes,
+        }
+
+    @property
+    def _weight_bytes(self) -> int:
+        return self.workload.shapes.parameters * self.workload.dtype.itemsize
+
+    @property
+    def _room(self) -> float:
+        """The bytes that a pass may take."""
+        estimate = self.estimate
+        lean = max(_LEAN_SHARE * estimate.resident, _LEAN_LEAST, 2 * estimate.optimizer.transient)
+        if self.budget is None:
+            return lean
+        room: float = self.budget - estimate.resident
+        if self.hardware.on_cpu:
+            room = (room - self.hardware.process - _RUNTIME - _HEAP_LEAST) / (1 + _HEAP_SHARE)
+        # The automatic budget is only an aim, so it does not make a run slower than lean.
+        return max(room, lean) if self.config.memory is None and self._lean_fits(lean) else room
+
+    def _lean_fits(self, lean: float) -> bool:
+        return self.hardware.usable is None or self._peak(lean) <= self.hardware.usable
+
+    def _peak(self, in_pass: float) -> int:
+        estimate, work = self.estimate, self.workload
+        if not self.hardware.on_cpu:
+            return int(estimate.resident + in_pass)
+        training = estimate.resident + (1 + _HEAP_SHARE) * in_pass + _HEAP_LEAST
+        # The source's file stays mapped until the last weight is converted.
+        copies = {estimate.held, work.source_bytes}
+        loading = work.shapes.parameters * sum(copies)
+        return int(self.hardware.process + _RUNTIME + max(training, loading))
+
+
+def _halvings(size: int) -> list[int]:
+    """Return a size, its half rounded up, and so on down to 1."""
+    return [size] if size == 1 else [size, *_halvings(-(-size // 2))]

@@ -1,0 +1,67 @@
+"""A model's sizes, read from its modules with no weights loaded."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from thalweg._torch._layers import find_layers
+
+# A layer saves about this many values for each input and output of its matrices.
+_SAVED = 1.0
+
+
+@dataclass(frozen=True)
+class ModelShapes:
+    """Counts of values, not bytes. The matrices are those of the layers, each expert's apart.
+
+    Attributes:
+        parameters: Of the whole model.
+        layers: How many there are.
+        width: Of the hidden states.
+        vocabulary: The number of tokens.
+        largest_layer: Its parameters.
+        largest_matrix: The elements of the largest parameter of a layer.
+        stacked: The most elements that a layer has in stacks of experts.
+        matrix_sides: The sum of the matrices' rows and columns.
+        short_sides: The sum of the lesser of those.
+        squared_sides: The sum of their squares.
+        saved: About how many values a layer saves for backward, for each token.
+    """
+
+    parameters: int
+    layers: int
+    width: int
+    vocabulary: int
+    largest_layer: int
+    largest_matrix: int
+    stacked: int
+    matrix_sides: int
+    short_sides: int
+    squared_sides: int
+    saved: int
+
+    @classmethod
+    def of(cls, model: Any) -> "ModelShapes":
+        """Read the sizes from a model, which may be on the ``meta`` device."""
+        layers = list(find_layers(model) or [model])
+        by_layer = [[p for p in layer.parameters() if p.ndim > 1] for layer in layers]
+        matrices = [(p.shape[:-2].numel(), *p.shape[-2:]) for layer in by_layer for p in layer]
+        # A token passes through this many of a mixture's stacked experts.
+        chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+        chosen = chosen if isinstance(chosen, int) else 1
+        sides = (
+            sum(sum(p.shape[-2:]) * (chosen if p.ndim == 3 else 1) for p in x) for x in by_layer
+        )
+        vocabulary, width = model.get_input_embeddings().weight.shape
+        return cls(
+            parameters=sum(p.numel() for p in model.parameters()),
+            layers=len(layers),
+            width=width,
+            vocabulary=vocabulary,
+            largest_layer=max(sum(p.numel() for p in layer.parameters()) for layer in layers),
+            largest_matrix=max((n * rows * columns for n, rows, columns in matrices), default=0),
+            stacked=max(sum(p.numel() for p in layer if p.ndim == 3) for layer in by_layer),
+            matrix_sides=sum(n * (rows + columns) for n, rows, columns in matrices),
+            short_sides=sum(n * min(rows, columns) for n, rows, columns in matrices),
+            squared_sides=sum(rows**2 + columns**2 for _, rows, columns in matrices),
+            saved=int(_SAVED * max(sides)),
+        )
