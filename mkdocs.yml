@@ -66,6 +66,7 @@ nav:
       - Control programs: evolve.md
       - Tables of numbers: tables.md
   - Methods:
+      - methods/spectral.md
       - methods/absignsgd.md
       - methods/instant.md
       - methods/safedpo.md

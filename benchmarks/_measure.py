@@ -79,6 +79,18 @@ def in_turn(
     return {name: taken[warm_up:] for name, taken in seconds.items()}
 
 
+def bracket(loss_at: Callable[[float], float], first: float) -> dict[float, float]:
+    """Halve or double a learning rate until the best lies between two worse ones."""
+    losses: dict[float, float] = {}
+    lr: float | None = first
+    while lr is not None:
+        losses[lr] = loss_at(lr)
+        print(f"lr {lr:g}: {losses[lr]:.4f}", flush=True)
+        best = min(losses, key=losses.__getitem__)
+        lr = next((other for other in (best / 2, best * 2) if other not in losses), None)
+    return dict(sorted(losses.items()))
+
+
 def scaled(values: list[float], factor: float) -> list[float]:
     """Return repeats in another unit."""
     return [factor * value for value in values]

@@ -1,19 +1,14 @@
-"""Peak resident memory of the whole command, and how preparing the data scales.
+"""Peak resident memory of the whole command, under a budget and under ``--memory lean``.
 
-    THALWEG_DATA=folder python benchmarks/finetune_memory.py      # a quarter of an hour
+    THALWEG_DATA=folder python benchmarks/finetune_memory.py [budgets] [lean]      # five minutes
 
-The command scores, trains, saves checkpoints, answers prompts and writes its result. It is set
-beside a process that only runs a batch of the same shape forward in plain ``transformers``.
+The command scores, trains, saves checkpoints, answers prompts and writes its result. Under lean it
+is set beside a process that only runs a batch of the same shape forward in plain ``transformers``.
 """
 
-import itertools
-import json
-import lzma
 import tempfile
-from pathlib import Path
-from typing import Any
 
-from _measure import MIB, MODEL, data_file, print_table, run_finetune, run_python, save
+from _measure import MIB, MODEL, Rows, data_file, run_finetune, run_parts, run_python
 
 LOAD = """
 import sys, torch, transformers
@@ -26,50 +21,35 @@ CONVERT = LOAD + (
 )
 
 
-def resident(scratch: Path) -> list[dict[str, Any]]:
+def budgets() -> Rows:
+    """Return the default command's peak under each budget, beside its forecast."""
+    rows = []
+    for budget in ("1000MiB", "3000MiB"):
+        flags = (MODEL, data_file("gsm8k/test.jsonl.xz"), "--memory", budget, "--max-steps", 3)
+        flags += ("--eval-rows", 4, "--save-every", 0.3)
+        forecast, record = run_finetune(*flags, "--dry-run")["memory_bytes"], run_finetune(*flags)
+        sizes = {"forecast MiB": forecast // MIB, "peak MiB": record["resident_bytes"] // MIB}
+        how = {"weights": record["weight_dtype"], "layers recomputed": record["recomputed_layers"]}
+        rows.append({"": budget} | sizes | how)
+    return rows
+
+
+def lean() -> Rows:
     """Return the peaks for a checkpoint in float32, and for the published one in bfloat16."""
-    # Converting while loading raises both peaks alike, and so would flatter the ratio.
-    run_python("-c", CONVERT, MODEL, "float32", scratch / "float32")
     rows = []
-    for source, dtype in ((scratch / "float32", "float32"), (MODEL, "bfloat16")):
-        plain = run_python("-c", FORWARD, source, dtype)[2]
-        row: dict[str, Any] = {"weights": dtype, "forward only, MiB": plain // MIB}
-        # 31 cyclic steps reach every block, the worst included.
-        for optimizer, steps in (("layerwise", 8), ("absignsgd", 31)):
+    with tempfile.TemporaryDirectory() as wide:
+        # Converting while loading raises both peaks alike, and so would flatter the ratio.
+        run_python("-c", CONVERT, MODEL, "float32", wide)
+        for source, dtype in ((wide, "float32"), (MODEL, "bfloat16")):
+            plain = run_python("-c", FORWARD, source, dtype)[2]
             peak = run_finetune(
-                *(source, data_file("tinyshakespeare/input.txt.gz"), "--optimizer", optimizer),
-                *("--batch-size", 2, "--micro-batch-size", 2, "--max-length", 256),
-                *("--max-steps", steps, "--eval-rows", 4, "--save-every", 0.2),
+                *(source, data_file("tinyshakespeare/input.txt.gz"), "--memory", "lean"),
+                *("--batch-size", 2, "--max-length", 256, "--max-steps", 4),
+                *("--eval-rows", 4, "--save-every", 0.2),
             )["resident_bytes"]
-            row[f"`{optimizer}`"] = f"{peak // MIB} ({peak / plain:.2f}x)"
-        rows.append(row)
+            rows.append({"": dtype, "forward MiB": plain // MIB, "peak MiB": peak // MIB})
     return rows
-
-
-def preparing(scratch: Path) -> list[dict[str, Any]]:
-    """Return the dry run's time and memory; the smallest size shows the fixed cost."""
-    with lzma.open(data_file("gsm8k/train.jsonl.xz"), "rt", encoding="utf-8") as file:
-        problems = [json.loads(line) for line in file]
-    rows = []
-    for count in (10, 7_000, 70_000):
-        with (path := scratch / "rows.jsonl").open("w", encoding="utf-8") as file:
-            for number, problem in zip(range(count), itertools.cycle(problems)):
-                row = problem | {"question": f"{number}. {problem['question']}"}
-                file.write(json.dumps(row) + "\n")
-        found = run_finetune(MODEL, path, "--dry-run")
-        seconds, peak = f"{found['wall_seconds']:.1f}", found["resident_bytes"] // MIB
-        rows.append({"rows": f"{count:,}", "seconds": seconds, "peak MiB": peak})
-    return rows
-
-
-def main() -> None:
-    """Measure, save and print."""
-    with tempfile.TemporaryDirectory() as scratch:
-        tables = {"resident": resident(Path(scratch)), "preparing": preparing(Path(scratch))}
-    save("finetune_memory", tables)
-    for table in tables.values():
-        print_table(table)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts("finetune_memory", {"budgets": budgets, "lean": lean})

@@ -14,7 +14,7 @@ from _pairs import gsm8k_pairs, write_pairs
 
 from thalweg.finetune import finetune
 
-OPTIONS = {"max_steps": 16, "batch_size": 4, "eval_rows": 24, "samples": 0}
+OPTIONS = {"max_steps": 16, "batch_size": 4, "eval_rows": 24, "samples": 0, "export_anyway": True}
 
 
 def measure(optimizer: str, lr: str) -> dict[str, object]:

@@ -62,7 +62,8 @@ def peer_run(folder: str) -> None:
 def memory(folder: str) -> Rows:
     """Each side's peak resident memory."""
     data = write_pairs(folder, gsm8k_pairs(60, short=True))
-    flags, like = ("--max-steps", 2, "--samples", 0), ("--batch-size", 8, "--dtype", "float32")
+    flags = ("--max-steps", 2, "--samples", 0, "--memory", "lean")
+    like = ("--batch-size", 8, "--dtype", "float32")
     peaks = {"peer": run_python(__file__, "--peer")[2]}
     for name, more in (("ours", ()), ("ours at their batch and type", like)):
         peaks[name] = run_finetune(MODEL, data, *flags, *more)["resident_bytes"]

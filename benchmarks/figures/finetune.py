@@ -1,129 +1,170 @@
 """The figures of ``thalweg finetune``, in docs/benchmarks.md."""
 
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
-from thalweg.compare._statistics import paired_interval
+from . import block, load, ratio, table
 
-from . import at_most, block, load, table, target, targets
-from ._targets import Row
-
-DEFAULT, PEER, LOSS = "layerwise", "lora", "eval_loss_after"
-Run = dict[str, Any]
-
-
-def tuned_loss(optimizer: str) -> float:
-    """The held-out loss at the best rate, as a mean over the seeds."""
-    return mean(run[LOSS] for run in _tuned(optimizer))
-
-
-def memory_over_forward(weights: str, optimizer: str = DEFAULT) -> float:
-    """The whole command's peak, over that of a forward pass."""
-    row = next(row for row in load("finetune_memory")["resident"] if row["weights"] == weights)
-    return int(row[f"`{optimizer}`"].split()[0]) / row["forward only, MiB"]
+WEIGHTS = 134_515_008
+DATA = {"prose": "Spanish prose", "gsm8k": "GSM8K"}
+ARMS = {
+    "spectral": "`spectral`, the default",
+    "layerwise": "`layerwise`",
+    "adamw": "`adamw`",
+    "lora64": "LoRA, rank 64",
+    "lora8": "LoRA, rank 8",
+    "trl64": "LoRA in TRL, rank 64",
+    "trl8": "LoRA in TRL, rank 8",
+}
+_TUNED = ("spectral", "layerwise", "adamw", "lora64", "lora8")
 
 
-def loss() -> str:
-    """Each optimizer's held-out loss at equal time, and the targets."""
-    runs = (saved := load("finetune_loss"))["runs"]
-    names = sorted(dict.fromkeys(run["optimizer"] for run in runs), key=tuned_loss)
+def speed() -> str:
+    """Tokens a second beside TRL, and the share of the machine's matmul rate."""
+    saved = load("finetune_peer", "speed")
+    rows = [
+        {"data": DATA[row[""]], "thalweg, tokens/s": row["thalweg"], "TRL, tokens/s": row["TRL"]}
+        | {"thalweg ÷ TRL": f"{ratio(row['thalweg'], row['TRL']):.2f}"}
+        | {"share of the matmul rate": f"{_share_of_matmul(row):.0%}"}
+        for row in saved["rows"]
+    ]
+    first = saved["rows"][0]
+    batch, rate = first["TRL's batch"], max(max(row["GFLOP/s"]) for row in saved["rows"])
     setting = (
-        f"Each run trains for {runs[0]['minutes']:g} minutes, from a held-out loss of "
-        f"{runs[0]['eval_loss_before']:.3f}, and {runs[0]['general_loss_before']:.3f} on general "
-        "text."
+        f"This processor has {'' if first['bf16'] else 'no '}bf16 products, and multiplies large "
+        f"matrices at up to {rate:.0f} GFLOP/s. TRL was fastest at a batch of {batch}."
     )
-    others = [run for run in runs if run not in _usual(run["optimizer"])]
-    more = " ".join(
-        f"In {run['minutes']:g} minutes at batch {run['batch']}, `{run['optimizer']}` has "
-        f"{run[LOSS]:.3f}."
-        for run in others
-    )
-    lag = max(_usual(name)[0][LOSS] - _tuned(name)[0][LOSS] for name in names)
-    halved = [r[LOSS] for r in others if r["optimizer"] == DEFAULT and r["minutes"] == _half()]
-    goals = targets(
-        _level(),
-        *(
-            target("Tuned LoRA's loss in half its time", f"{gap:+.3f} from it", gap <= 0)
-            for gap in (one - tuned_loss(PEER) for one in halved)
-        ),
-        target("`--lr auto` within 0.02 of each tuned loss", f"{lag:.3f} at most", lag <= 0.02),
-    )
-    return block(saved.caption(setting, "peft"), table(map(_summary, names)), more, goals)
+    return block(saved.caption(setting, "trl", "peft"), table(rows))
 
 
-def memory() -> str:
-    """The whole command's resident memory, the cost of preparing the data, and the targets."""
-    saved = load("finetune_memory")
-    *_, few, many = preparing = saved["preparing"]
-    worst = max(memory_over_forward("float32", name) for name in (DEFAULT, "absignsgd"))
-    longer = float(many["seconds"]) / float(few["seconds"])
-    goals = targets(
-        at_most("In float32, the command's peak ÷ a forward pass's", worst, 1.15),
-        at_most("The time for ten times the rows", longer, 10, "×"),
-        at_most("Their memory, flat within 5%", many["peak MiB"] / few["peak MiB"], 1.05, "×"),
+def equal_time() -> str:
+    """Each arm's test loss after its minutes."""
+    parts, before = [load("finetune_peer", data) for data in DATA], _untrained()
+    rows = [
+        {"data": f"{DATA[data]}, from {before[data]:.3f}", "": ARMS[row[""]]}
+        | {"minutes": f"{row['seconds'] / 60:.1f}", "tokens": row["tokens"]}
+        | {"learning rate": f"{row['lr']:.2g}", "test loss": f"{row['loss']:.3f}"}
+        for data, part in zip(DATA, parts, strict=True)
+        for row in part["rows"]
+    ]
+    return block(parts[0].caption("", "trl", beside=parts[1:]), table(rows))
+
+
+def headline() -> str:
+    """The README's table against TRL."""
+    paces, rows = load("finetune_peer", "speed").named(), []
+    for data, title in DATA.items():
+        peer, ours, _ = load("finetune_peer", data)["rows"]
+        pace = paces[data]
+        rows.append(
+            {"": title, "tokens a second ÷ TRL's": f"{ratio(pace['thalweg'], pace['TRL']):.2f}"}
+            | {"held-out loss: thalweg": _after(ours), "tuned LoRA in TRL": _after(peer)}
+        )
+    wide, narrow = map(memory_over_forward, ("float32", "bfloat16"))
+    lean = (
+        f"Under `--memory lean` the whole command peaks at {wide:.2f} times the memory of a "
+        f"forward pass, and at {narrow:.2f} times with bf16 weights."
     )
-    resident = table(saved["resident"]).replace("x)", "×)")
-    dry = "`--dry-run` on rows of GSM8K, where the first line is the fixed cost:"
-    return block(saved.caption(), resident, dry, table(preparing), goals)
+    return block(table(rows), lean)
+
+
+def same_rows() -> str:
+    """Each arm's loss after the same rows, on three seeds; and the rates that were tried."""
+    rows = []
+    for arm in _TUNED:
+        tests = _test_losses(arm)
+        row = {"": ARMS[arm], "prose: test loss": f"{mean(tests):.3f}"}
+        row["by seed"] = ", ".join(f"{loss:.3f}" for loss in tests)
+        for data in DATA if arm != "layerwise" else ["prose"]:
+            runs = load("finetune_rates", f"{data}-{arm}")["rows"]
+            row[f"{data}: validation loss (rate)"] = _tried(
+                [r for r in runs if r["rows"] != "test"]
+            )
+        rows.append(row)
+    saved = load("finetune_rates", "prose-spectral")
+    saved.command = "python benchmarks/finetune_rates.py"
+    setting = f"The test loss on prose starts at {_untrained()['prose']:.3f}."
+    return block(saved.caption(setting), table(rows))
+
+
+def spectral_result() -> str:
+    """The result on the optimizer's own page."""
+    losses = {arm: mean(_test_losses(arm)) for arm in _TUNED}
+    lora = min(losses["lora8"], losses["lora64"])
+    return block(
+        f"After the same 48 rows of Spanish prose, SmolLM2-135M-Instruct has a test loss of "
+        f"{losses['spectral']:.3f} under this optimizer, {losses['layerwise']:.3f} under the sign "
+        f"step, {losses['adamw']:.3f} under AdamW and {lora:.3f} under LoRA. Each is the mean of "
+        "three seeds at a tuned learning rate."
+    )
+
+
+def long_run() -> str:
+    """The small model's held-out loss after 900 steps."""
+    parts = {name: load("finetune_long", name) for name in ("spectral", "adamw")}
+    rows = [{"": ARMS[n], "held-out loss (rate)": _tried(p["rows"])} for n, p in parts.items()]
+    return block(parts["spectral"].caption(beside=[parts["adamw"]]), table(rows))
+
+
+def memory_over_forward(weights: str) -> float:
+    """The whole command's peak under ``--memory lean``, over that of a forward pass."""
+    row = load("finetune_memory", "lean").named()[weights]
+    return row["peak MiB"] / row["forward MiB"]
+
+
+def budgets() -> str:
+    """The whole process's peak under each budget."""
+    saved = load("finetune_memory", "budgets")
+    return block(saved.caption(), table({"`--memory`": row.pop("")} | row for row in saved["rows"]))
+
+
+def lean() -> str:
+    """The whole process's peak under ``--memory lean``."""
+    saved = load("finetune_memory", "lean")
+    rows = [
+        {"weights": row[""], "forward only, MiB": row["forward MiB"]}
+        | {"the command, MiB": row["peak MiB"], "ratio": f"{memory_over_forward(row['']):.2f}"}
+        for row in saved["rows"]
+    ]
+    return block(saved.caption(), table(rows))
 
 
 def defaults() -> str:
-    """Runs with no flag on other models and data, and the target."""
-    rows = (saved := load("finetune_defaults"))["carry_over"]
-    better = sum(_fall(row) > 0 for row in rows)
-    goal = target("The held-out loss falls", f"in {better} of {len(rows)}", better == len(rows))
-    return block(saved.caption(), table(rows), targets(goal))
+    """Runs with the automatic learning rate on another model."""
+    saved = load("finetune_defaults", "defaults")
+    return block(saved.caption(), table(saved["rows"]))
 
 
 def voting() -> str:
     """What is lost by voting."""
-    rows = (saved := load("finetune_defaults"))["voters"]
+    rows = (saved := load("finetune_defaults", "voting"))["rows"]
     shares = [row | {"its fall ÷ one process's": _fall(row) / _fall(rows[0])} for row in rows]
     return block(saved.caption(), table(shares))
+
+
+def _share_of_matmul(row: dict[str, Any]) -> float:
+    return 6 * WEIGHTS * median(row["thalweg"]) / (1e9 * max(row["GFLOP/s"]))
+
+
+def _after(row: dict[str, Any]) -> str:
+    return f"{row['loss']:.3f} in {row['seconds'] / 60:.1f} minutes"
+
+
+def _untrained() -> dict[str, float]:
+    return {name: row["loss"] for name, row in load("finetune_rates", "untrained").named().items()}
+
+
+def _test_losses(arm: str) -> list[float]:
+    runs = load("finetune_rates", f"prose-{arm}")["rows"]
+    return [run["loss"] for run in runs if run["rows"] == "test"]
+
+
+def _tried(runs: list[dict[str, Any]]) -> str:
+    best = min(run["loss"] for run in runs)
+    cells = ((f"{run['loss']:.3f} ({run['lr']:g})", run["loss"] == best) for run in runs)
+    return ", ".join(f"**{cell}**" if bold else cell for cell, bold in cells)
 
 
 def _fall(row: dict[str, str]) -> float:
     before, after = map(float, row["held-out loss"].split(" to "))
     return before - after
-
-
-def _half() -> float:
-    return _usual(PEER)[0]["minutes"] / 2
-
-
-def _usual(optimizer: str) -> list[Run]:
-    """Return the runs that are as long as its first, at the automatic rate, and have its batch."""
-    runs = [run for run in load("finetune_loss")["runs"] if run["optimizer"] == optimizer]
-    return [run for run in runs if all(run[key] == runs[0][key] for key in ("minutes", "batch"))]
-
-
-def _tuned(optimizer: str) -> list[Run]:
-    runs = _usual(optimizer)
-    best = min((run for run in runs if not run["seed"]), key=lambda run: run[LOSS])
-    return [run for run in runs if run["lr"] == best["lr"]]
-
-
-def _summary(optimizer: str) -> dict[str, Any]:
-    tuned = _tuned(optimizer)
-    tried = sorted((run for run in _usual(optimizer) if not run["seed"]), key=lambda r: r["lr"])
-    return {
-        "optimizer": f"`{optimizer}`",
-        "batch": tuned[0]["batch"],
-        "tuned loss": f"{tuned_loss(optimizer):.3f}",
-        "by seed": ", ".join(f"{run[LOSS]:.3f}" for run in tuned),
-        "loss (rate), seed 0": ", ".join(
-            f"{run[LOSS]:.3f} ({run['lr']:.3g}{', auto' * run['auto']})" for run in tried
-        ),
-        "rows seen": round(mean(run["steps"] * run["batch"] for run in tuned)),
-        "general loss": f"{mean(run['general_loss_after'] for run in tuned):.3f}",
-    }
-
-
-def _level() -> Row:
-    wanted = f"`{DEFAULT}` level with tuned LoRA, or better"
-    pairs = [(a[LOSS], b[LOSS]) for a, b in zip(_tuned(DEFAULT), _tuned(PEER), strict=False)]
-    if len(pairs) == 1:
-        gap = pairs[0][0] - pairs[0][1]
-        return target(wanted, f"{gap:+.3f} from it, on one seed", gap <= 0)
-    gap, (low, high) = paired_interval(*zip(*pairs, strict=True), 0.95)
-    return target(wanted, f"{gap:+.3f} from it (95% interval {low:+.3f} to {high:+.3f})", low <= 0)

@@ -3,7 +3,7 @@
 import importlib
 from collections import Counter
 
-from . import absignsgd, at_most, block, finetune, load, paper, table, targets
+from . import at_most, block, paper, table, targets
 from ._claims import saved_run
 
 # By card: the user's problem, the name to import, and what the verdicts come to.
@@ -101,30 +101,6 @@ METHODS = {
     ),
 }
 VERDICTS = {"holds": "held", "not shown": "not shown", "not tested": "not tested"}
-
-
-def headline() -> str:
-    """Each optimizer's memory and loss."""
-    peak = absignsgd.peak_over_weights
-    lora = f"{peak(absignsgd.LEAN_LORA):.2f} here, {peak(absignsgd.LORA):.2f} in TRL"
-    memory = {
-        "layerwise": ("`layerwise`, the default", f"{peak(absignsgd.LAYERWISE):.2f}"),
-        "absignsgd": ("`absignsgd`", f"{peak(absignsgd.OURS):.2f}"),
-        "lora": ("LoRA", lora),
-        "adamw": ("AdamW", f"{peak(absignsgd.ADAMW):.2f} in plain `transformers`"),
-    }
-    run = load("finetune_loss")["runs"][0]
-    loss = f"GSM8K loss after {run['minutes']:g} minutes, from {run['eval_loss_before']:.3f}"
-    rows = [
-        {"": title, "peak tensors ÷ weights": cell, loss: f"{finetune.tuned_loss(name):.3f}"}
-        for name, (title, cell) in memory.items()
-    ]
-    whole, half = map(finetune.memory_over_forward, ("float32", "bfloat16"))
-    command = (
-        f"The whole command peaks at {whole:.2f} times the memory of a forward pass, and at "
-        f"{half:.2f} times with bfloat16 weights."
-    )
-    return block(table(rows), command)
 
 
 def methods() -> str:

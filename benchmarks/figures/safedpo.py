@@ -13,7 +13,7 @@ def cost() -> str:
     peaks = {name: row["MiB"] for name, row in memory.named().items()}
     cells = {
         "A step, s: distilgpt2, 2 pairs, a live reference": (seconds["peer"], seconds["ours"]),
-        "Peak MiB: SmolLM2-135M-Instruct, each with its defaults": (peaks["peer"], peaks["ours"]),
+        "Peak MiB: SmolLM2-135M-Instruct": (peaks["peer"], peaks["ours"]),
         "The same, at TRL's batch and in float32": (None, peaks["ours at their batch and type"]),
     }
     rows = [{"": n, "TRL's `DPOTrainer`": peer, "ours": ours} for n, (peer, ours) in cells.items()]
@@ -22,7 +22,9 @@ def cost() -> str:
         at_most("The command's memory ÷ TRL's", _memory(), 0.4, "×"),
         claimed("The closed-form optimum to 1e-4", "safedpo", "Its optimum"),
     )
-    setting = "The step is our trainer's, on one thread, and the memory that of `thalweg finetune`."
+    setting = (
+        "The step is our trainer's, on one thread; the memory is `thalweg finetune` at its least."
+    )
     return block(step.caption(setting, "trl", beside=[memory]), table(rows), goals)
 
 

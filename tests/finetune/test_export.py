@@ -180,7 +180,7 @@ def test_a_folder_that_is_not_a_whole_model_is_refused(source, tune, name, text,
 def test_merged_expert_adapters_compute_what_was_trained(tmp_path, family):
     model = AutoModelForCausalLM.from_pretrained(families.save(tmp_path, family, torch.float32))
     ids, names, count = tiny.batch(vocabulary=200)["input_ids"].cpu(), set(model.state_dict()), 0
-    start, forecast = model(ids).logits, 2 * ModelShapes.of(model).matrix_sides
+    start, forecast = model(ids).logits, 2 * ModelShapes.of(model).adapters
     wrapper = add_adapters(model, 2, seed=0)
     assert torch.allclose(model(ids).logits, start, atol=1e-6)
     for name, weight in model.named_parameters():

@@ -27,7 +27,7 @@ from thalweg.finetune._optimizers._specs import spec_of
 from thalweg.finetune._output._checkpoint import TrainerState
 from thalweg.finetune._output._export import write_side_files
 from thalweg.finetune._output._folder import RunFolder, check_apart
-from thalweg.finetune._output._identity import differences, identity_of
+from thalweg.finetune._output._identity import differences, identity_of, template_hash
 from thalweg.finetune._output._record import build_record, concerns, why_ruined
 from thalweg.finetune._output._report import write_report
 from thalweg.finetune._output._result import check_room
@@ -123,6 +123,9 @@ class _Run:
         if config.force or folder.read_record() is None or folder.work.exists():
             held.enter_context(folder.claim())
         record, plan = None if config.force else folder.read_record(), folder.read_plan()
+        if plan and self.info.tokenizer.chat_template:
+            # Version 1 stored the template itself, and no hash of it.
+            plan["identity"].setdefault("template", template_hash(plan["chat_template"]))
         # The same command again must resume, even if it began with --force.
         if plan and not differences(plan["identity"], asked(plan)):
             return None, plan

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from thalweg.lm._passes import IGNORED, swapped
 
 _NAME = "thalweg_packed"
+_WINDOWS = ("_window", "window_size")
 # Attending to a shared prefix takes a mask, which is slower than plain causal attention.
 _LEAST_PREFIX, _LEAST_PREFIX_SHARE = 8, 1 / 16
 _GROUPS: ContextVar[Sequence["Group"]] = ContextVar("groups")
@@ -71,7 +72,8 @@ def longest_packed_row(model: Any) -> float:
     # Chunked attention comes with layers that count positions by their place in the sequence.
     if config._attn_implementation != "sdpa" or getattr(config, "attention_chunk_size", None):
         return 0
-    return getattr(config, "sliding_window", None) or math.inf
+    windows = (size for name, size in vars(config).items() if name.endswith(_WINDOWS))
+    return min((size for size in windows if isinstance(size, int) and size > 1), default=math.inf)
 
 
 @contextlib.contextmanager
@@ -116,6 +118,9 @@ def _attend(
         before, mask = k.shape[1] - q.shape[1], None
         if before:
             mask = q.new_full((q.shape[1], k.shape[1]), -torch.inf).triu_(before + 1)
+        if not q.is_cpu:
+            # With fewer heads for the keys, most devices fall back to quadratic memory.
+            k, v = (part.repeat_interleave(q.shape[2] // k.shape[2], 2) for part in (k, v))
         return nn.functional.scaled_dot_product_attention(
             q.transpose(1, 2),
             k.transpose(1, 2),

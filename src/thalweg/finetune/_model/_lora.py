@@ -91,6 +91,13 @@ def _is_linear(module: nn.Module) -> bool:
     return isinstance(out, Tensor) and out.shape == (2, module.out_features)
 
 
+def count_adapter_weights(model: Any, rank: int) -> int:
+    """Return how many numbers :func:`add_adapters` would add. The model may be a skeleton."""
+    widths = [sum(layer.weight.shape) for layer in _linear_layers(model).values()]
+    stacks = (stack for module in model.modules() for stack in _stacks(module).values())
+    return rank * sum(widths + [len(stack) * sum(stack.shape[1:]) for stack in stacks])
+
+
 def add_adapters(model: Any, rank: int, seed: int, *, experts: bool = True) -> Any:
     """Put float32 adapters on the linear layers and experts, in place; return peft's wrapper."""
     peft, linear = import_peft(), _linear_layers(model)

@@ -108,7 +108,7 @@ def _lora(model: Any, config: FinetuneConfig, version: int) -> Attached:
 
 
 def _lora_memory(shapes: ModelShapes, config: FinetuneConfig, held: int) -> OptimizerMemory:
-    adapters = config.lora_rank * shapes.matrix_sides
+    adapters = config.lora_rank * shapes.adapters
     # A layer computes with a copy of its experts, to which their adapters are added.
     experts = shapes.stacked * held
     return OptimizerMemory(16 * adapters, 4 * shapes.largest_matrix, 12 * adapters, experts)
@@ -126,7 +126,7 @@ SPECS = {
         takes_signs=False,
         trains_embeddings=True,
         step_cost=3.3,
-        rate=(1.6e-3, 100),
+        rate=(1.5e-3, 100),
         rate_for_pairs=(7.8e-4, 16),
     ),
     "layerwise": OptimizerSpec(

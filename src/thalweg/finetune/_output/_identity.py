@@ -36,18 +36,22 @@ def identity_of(
     files = sorted(
         p for pattern in _WEIGHTS + _CONFIGS for p in folder.glob(pattern) if p.is_file()
     )
-    used = json.dumps(info.tokenizer.chat_template, sort_keys=True)
     return config.identity() | {
         "model": _sampled_hash(folder) if local else config.model,
         "model_files": fingerprint([folder / "config.json", *files]) if local else None,
         "revision": None if local else getattr(info.config, "_commit_hash", None),
-        "template": hashlib.sha256(used.encode()).hexdigest(),
+        "template": template_hash(info.tokenizer.chat_template),
         "data": fingerprint(inputs.train),
         "eval_data": fingerprint(inputs.held_out),
         "chat_template": template if template in (None, "plain") else fingerprint([Path(template)]),
         "plan": fingerprint(inputs.plan) if inputs.plan else None,
         "processes": processes,
     }
+
+
+def template_hash(template: Any) -> str:
+    """Return a hash of a chat template, of several by name, or of None."""
+    return hashlib.sha256(json.dumps(template, sort_keys=True).encode()).hexdigest()
 
 
 def differences(then: dict[str, Any], now: dict[str, Any], *, finished: bool = False) -> list[str]:

@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from thalweg._torch._layers import find_layers
-
-# A layer saves about this many values for each input and output of its matrices.
-_SAVED = 1.0
+from thalweg.finetune._model._lora import count_adapter_weights
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,9 @@ class ModelShapes:
         matrix_sides: The sum of the matrices' rows and columns.
         short_sides: The sum of the lesser of those.
         squared_sides: The sum of their squares.
-        saved: About how many values a layer saves for backward, for each token.
+        adapters: The weights that LoRA of rank 1 adds.
+        saved: About how many values a layer saves for backward, for each token: one for each
+            input and output of its matrices.
     """
 
     parameters: int
@@ -37,6 +37,7 @@ class ModelShapes:
     matrix_sides: int
     short_sides: int
     squared_sides: int
+    adapters: int
     saved: int
 
     @classmethod
@@ -63,5 +64,6 @@ class ModelShapes:
             matrix_sides=sum(n * (rows + columns) for n, rows, columns in matrices),
             short_sides=sum(n * min(rows, columns) for n, rows, columns in matrices),
             squared_sides=sum(rows**2 + columns**2 for _, rows, columns in matrices),
-            saved=int(_SAVED * max(sides)),
+            adapters=count_adapter_weights(model, 1),
+            saved=max(sides),
         )
