@@ -8,7 +8,7 @@ from tests import tiny
 from tests.optim.reference import reference_step
 from thalweg.lm import causal_lm_loss
 from thalweg.optim import LayerwiseSignSGD
-from thalweg.optim._update import Gradient, sign_step
+from thalweg.optim._update import Gradient, StepSize, sign_step
 
 
 def stock_loss(model, **batch):
@@ -120,8 +120,8 @@ def test_embeddings_can_be_left_out_and_rates_set_apart():
 def test_the_branchless_step_of_accelerators_equals_the_branch(dtype, finite):
     start = torch.linspace(-1, 1, 60).view(6, 10).to(dtype)
     gradient = Gradient(start.cos() if finite else start / 0, [])
-    got, expected, options = start.clone(), start.clone(), {"lr": 0.01, "weight_decay": 0.1}
-    sign_step(got, gradient, **options, key=(0,), only_if=gradient.is_finite(start.device))
+    got, expected, size = start.clone(), start.clone(), StepSize(0.01, 0.1, (0,))
+    sign_step(got, gradient, size, only_if=gradient.is_finite(start.device))
     if finite:
-        sign_step(expected, gradient, **options, key=(0,))
+        sign_step(expected, gradient, size)
     assert torch.equal(got, expected)

@@ -23,9 +23,9 @@ class ABSignSGD(HookedOptimizer):
     accumulate as usual, and the sign is taken once. 16-bit weights are rounded stochastically.
     Sign steps never shrink by themselves, so let the rate fall to zero.
 
-    With several processes, the weights start as the first rank's, and the step is the majority of
-    the ranks' signs. A gradient that is not finite on any rank skips the step on all, with a
-    warning, and the block stays active.
+    With several processes, the weights start as the first rank's, and ``reduce`` combines the
+    gradients. A gradient that is not finite on any rank skips the step on all, with a warning, and
+    the block stays active.
 
     Args:
         model: Any module, not wrapped in DDP. The optimizer manages its ``requires_grad`` until
@@ -40,9 +40,11 @@ class ABSignSGD(HookedOptimizer):
         embeddings: Whether the automatic blocks include what lies outside that list: what comes
             before it as block 0, and what comes after it in the last block.
         weight_decay: Decoupled decay.
-        process_group: The voters. None means the default group where one is initialised.
+        process_group: The ranks. None means the default group where one is initialised.
         seed: Seeds the random order and the rounding. Give every rank the same.
         lr_scales: A factor on the rate for each parameter that it names.
+        reduce: ``"vote"`` takes the majority of the ranks' signs, and sends a bit or two a weight.
+            ``"mean"`` takes the sign of their mean gradient, as one process with all the rows does.
 
     Attributes:
         blocks: The parameter names of each block.
@@ -82,6 +84,7 @@ class ABSignSGD(HookedOptimizer):
         process_group: dist.ProcessGroup | None = None,
         seed: int = 0,
         lr_scales: Mapping[str, float] | None = None,
+        reduce: str = "vote",
     ) -> None:
         check_choice("order", order, ORDERS)
         check_number("depth_bias", depth_bias)
@@ -98,6 +101,7 @@ class ABSignSGD(HookedOptimizer):
             lr_scales=lr_scales,
             process_group=process_group,
             seed=seed,
+            reduce=reduce,
         )
         self.skipped_steps = self.skipped_tensors = 0
         self._schedule = Schedule(len(self.blocks), order, float(depth_bias), self._seed)

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from thalweg._checks import check_integer, check_number
+from thalweg._checks import check_choice, check_integer, check_number
 from thalweg._torch._protocols import DeferredGradient, register_sink, sink_of, unregister_sink
 from thalweg._torch._ranks import place_or_alone
 from thalweg._torch._voting import NO_DDP, refuse_voting_under
 from thalweg.distributed import majority_vote
 from thalweg.errors import InputError
-from thalweg.optim._state import load_uncast, own_part
+from thalweg.optim._state import load_uncast, own_part, state_dtype
 from thalweg.optim._truncation import truncate_backward
 from thalweg.optim._update import Gradient, SparseRows, StepSize, sign_step
 
@@ -60,7 +60,9 @@ class HookedOptimizer(torch.optim.Optimizer):
         lr_scales: Mapping[str, float] | None,
         process_group: dist.ProcessGroup | None,
         seed: int,
+        reduce: str,
     ) -> None:
+        check_choice("reduce", reduce, ("vote", "mean"))
         check_number("lr", lr)
         check_number("weight_decay", weight_decay)
         check_integer("seed", seed, least=0)
@@ -76,7 +78,7 @@ class HookedOptimizer(torch.optim.Optimizer):
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._deferred: dict[int, list[DeferredGradient]] = {}
         self._steps, self._seed, self._group = 0, int(seed), process_group
-        self._ranks = place_or_alone(process_group)[1]
+        self._ranks, self._votes = place_or_alone(process_group)[1], reduce == "vote"
         if self._ranks > 1:
             # Weights do not travel from here on, so ranks that began apart would never meet.
             first = dist.get_process_group_ranks(process_group or dist.group.WORLD)[0]
@@ -170,15 +172,19 @@ class HookedOptimizer(torch.optim.Optimizer):
         group, key = self.param_groups[0], (self._seed, self._steps, index)
         return StepSize(float(group["lr"]) * self._scales[index], group["weight_decay"], key)
 
+    def _reduced(self, values: Tensor) -> Tensor:
+        """Return the ranks' vote on these values, or their mean, which may overwrite them."""
+        if self._ranks == 1:
+            return values
+        if self._votes:
+            return majority_vote(values, process_group=self._group)
+        values = values.to(state_dtype(values)).contiguous()
+        dist.all_reduce(values.div_(self._ranks), group=self._group)
+        return values
+
     def _sign_step(self, index: int, gradient: Gradient, only_if: Tensor | None = None) -> None:
-        vote = functools.partial(majority_vote, process_group=self._group)
-        sign_step(
-            self._parameters[index],
-            gradient,
-            self._step_size(index),
-            vote=vote if self._ranks > 1 else None,
-            only_if=only_if,
-        )
+        size = self._step_size(index)
+        sign_step(self._parameters[index], gradient, size, reduce=self._reduced, only_if=only_if)
 
 
 def _scales_for(

@@ -21,10 +21,18 @@ _SECOND_BACKWARD = (
     "Reentrant checkpointing of a shared weight counts as a second backward; pass "
     "use_reentrant=False."
 )
+_NO_SCALER = (
+    "{} moves weights inside backward, where a GradScaler cannot see their gradients. Train "
+    "without one: use bf16 in place of fp16, or multiply a float16 loss by a constant such as 128, "
+    "which the step ignores."
+)
 
 
 class InBackwardOptimizer(HookedOptimizer, abc.ABC):
     """Decides when a parameter moves, and leaves how to the subclass."""
+
+    # So that a GradScaler calls step(), which explains itself, and does not fail an assertion.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -36,6 +44,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         process_group: dist.ProcessGroup | None = None,
         seed: int = 0,
         lr_scales: Mapping[str, float] | None = None,
+        reduce: str = "vote",
     ) -> None:
         take_over(model)
         super().__init__(
@@ -46,6 +55,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
             lr_scales=lr_scales,
             process_group=process_group,
             seed=seed,
+            reduce=reduce,
         )
         self._skipped: Tensor | int = 0
         self._backward: int | None = None
@@ -66,6 +76,8 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients that backward left, and end the step."""
+        if vars(self).pop("found_inf", None) is not None:
+            raise RuntimeError(_NO_SCALER.format(type(self).__name__))
         loss = self._begin_step(closure)
         for index, parameter in enumerate(self._parameters):
             if index in self._deferred or parameter.grad is not None:
@@ -75,6 +87,9 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         self._steps += 1
         self._reset()
         return loss
+
+    def flush(self) -> None:
+        """Apply the gradients that are complete, and wait for the rest of their layer."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, or raise ``RuntimeError`` between ``backward()`` and ``step()``."""

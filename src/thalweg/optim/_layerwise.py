@@ -27,9 +27,11 @@ class LayerwiseSignSGD(InBackwardOptimizer):
         embeddings: Whether to train what lies outside the largest ``nn.ModuleList``: the
             embeddings, the final norm and the head.
         weight_decay: Decoupled decay.
-        process_group: The voters. None means the default group where one is initialised.
+        process_group: The ranks. None means the default group where one is initialised.
         seed: Seeds the rounding. Give every rank the same.
         lr_scales: A factor on the rate for each parameter that it names.
+        reduce: ``"vote"`` takes the majority of the ranks' signs, and sends a bit or two a weight.
+            ``"mean"`` takes the sign of their mean gradient, as one process with all the rows does.
 
     Raises:
         ValueError: If an option is out of range, or nothing is trainable.

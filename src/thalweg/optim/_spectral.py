@@ -88,6 +88,7 @@ class SpectralAdafactor(InBackwardOptimizer):
             process_group=process_group,
             seed=seed,
             lr_scales=lr_scales,
+            reduce="mean",
         )
         head = getattr(model, "get_output_embeddings", lambda: None)()
         tables = (m for m in model.modules() if m is head or isinstance(m, _TABLES))
@@ -118,10 +119,7 @@ class SpectralAdafactor(InBackwardOptimizer):
 
     def _mean(self, gradient: Gradient, rows: Tensor, start: int) -> Tensor:
         """Return these rows' gradient, averaged over the ranks. The caller may overwrite it."""
-        values = gradient.rows(rows, start).to(state_dtype(rows)).contiguous()
-        if self._ranks > 1:
-            dist.all_reduce(values.div_(self._ranks), group=self._group)
-        return values
+        return self._reduced(gradient.rows(rows, start).to(state_dtype(rows)).contiguous())
 
     def _move_table(
         self, weights: Tensor, gradient: Gradient, state: dict[str, Any], size: StepSize

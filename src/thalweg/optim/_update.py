@@ -111,7 +111,7 @@ def sign_step(
     gradient: Gradient,
     size: StepSize,
     *,
-    vote: Callable[[Tensor], Tensor] | None = None,
+    reduce: Callable[[Tensor], Tensor] | None = None,
     only_if: Tensor | None = None,
 ) -> None:
     """Apply ``w <- (1 - lr * weight_decay) * w - lr * sign(g)``, a chunk of rows at a time.
@@ -120,11 +120,11 @@ def sign_step(
         parameter: Changed in place.
         gradient: Its terms are summed before the sign is taken.
         size: The learning rate, the decay and the seed of the rounding.
-        vote: Turns this rank's gradient into the signs that all ranks agree on.
+        reduce: Turns this rank's gradient into the one that all ranks agree on.
         only_if: A boolean scalar on the device; where it is false, nothing moves.
     """
     for start, rows in row_chunks(torch.atleast_1d(parameter.detach())):
         values = gradient.rows(rows, start)
-        signs = values.sign() if vote is None else vote(values)
+        signs = (values if reduce is None else reduce(values)).sign()
         with size.moving(rows, start, only_if) as moved:
             moved.sub_(signs, alpha=size.lr)
