@@ -21,6 +21,8 @@ def test_an_example_runs_and_shows_a_gain(path, capsys):
 
 def test_the_docstrings_are_right():
     names = [module.name for module in pkgutil.walk_packages(thalweg.__path__, "thalweg.")]
+    # These import Triton or Liger, and have no examples.
+    names = [name for name in names if not name.endswith(("._triton", "._fused", "._liger"))]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(result.attempted for result in results) > 10
     assert not any(result.failed for result in results)

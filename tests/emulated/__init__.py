@@ -8,6 +8,7 @@ There, ``tests.emulated.device`` counts launches, waits and memory. None of it m
 
 import functools
 import hashlib
+import importlib.util
 import os
 import pickle
 import shutil
@@ -19,6 +20,8 @@ import pytest
 import torch
 
 from tests import processes
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 @functools.cache
@@ -49,7 +52,11 @@ def call(function, /, *arguments, apple=False, kernels=False, ranks=1, **options
         job, outcome = Path(folder, "job"), Path(folder, "outcome")
         job.write_bytes(pickle.dumps((function, arguments, options)))
         flags = ["--apple"] * apple + ["--kernels"] * kernels
-        done = processes.succeed("-m", __name__, _guard(), job, outcome, *flags, ranks=ranks)
+        with pytest.MonkeyPatch.context() as patch:
+            # Triton reads this when it is imported, which the server of the forks has done.
+            patch.setenv("TRITON_INTERPRET", "1")
+            start = {"ranks": ranks, "cold": kernels and HAS_TRITON}
+            done = processes.succeed("-m", __name__, _guard(), job, outcome, *flags, **start)
         print(done.stdout, done.stderr)
         result, error = pickle.loads(outcome.read_bytes())
     if error is not None:

@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from tests.emulated import device
+from tests.emulated import device, kernels
 
 guard, job, outcome, *flags = sys.argv[1:]
 ctypes.CDLL(guard)
 device.install(apple="--apple" in flags)
+if "--kernels" in flags:
+    kernels.install()
 os.environ["THALWEG_TEST_DEVICE"] = "emu"
 if several := "RANK" in os.environ:
     dist.init_process_group("gloo")

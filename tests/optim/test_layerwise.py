@@ -8,7 +8,8 @@ from tests import tiny
 from tests.optim.reference import reference_step
 from thalweg.lm import causal_lm_loss
 from thalweg.optim import LayerwiseSignSGD
-from thalweg.optim._update import Gradient, StepSize, sign_step
+from thalweg.optim._signs import sign_step
+from thalweg.optim._update import Gradient, StepSize
 
 
 def stock_loss(model, **batch):

@@ -15,6 +15,18 @@ def accumulates_gradients() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward pass has ``retain_graph``, so that another may follow it."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def checkpoint_restores_generator(device: torch.device) -> bool:
+    """Whether torch's gradient checkpointing replays a device's random numbers. On MPS it fails."""
+    if device.type in ("cpu", "meta"):
+        return True
+    return bool(getattr(torch.get_device_module(device), "_initialized", False))
+
+
 def cpu_has_bf16_products() -> bool:
     """Whether the processor's flags show bf16 matrix instructions: AVX512-BF16, AMX or Arm's."""
     if not torch.backends.mkldnn.is_available():

@@ -6,6 +6,7 @@ vocabulary matrix passes it a recipe for the gradient, and leaves ``.grad`` alon
 
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
@@ -23,6 +24,25 @@ class DeferredGradient(Protocol):
 
     def is_finite(self) -> Tensor:
         """Return a boolean scalar: whether the term is free of NaN and infinity."""
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    """An embedding's gradient, as the rows that were looked up. Rows may repeat."""
+
+    rows: Tensor
+    values: Tensor
+
+    def add_rows(self, out: Tensor, start: int) -> None:
+        """Add the rows from ``start`` on to ``out``."""
+        # Rows outside are added as zeros, since selecting them would wait for the device.
+        offsets = self.rows - start
+        places = offsets.clamp(0, len(out) - 1)
+        out.index_add_(0, places, (self.values * (places == offsets)[:, None]).to(out.dtype))
+
+    def is_finite(self) -> Tensor:
+        """Return whether every value is finite."""
+        return self.values.isfinite().all()
 
 
 class GradientSink(Protocol):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thalweg._torch._compat import accumulates_gradients
+from thalweg._torch._devices import send, vocabulary_rows
 from thalweg._torch._protocols import sink_of
 from thalweg.lm._products import add_product_, product
 
@@ -54,6 +55,10 @@ class _Head:
     def precise(self) -> torch.dtype:
         return torch.promote_types(self.hidden.dtype, torch.float32)
 
+    @property
+    def tile(self) -> int:
+        return TILE if self.weight.is_cpu else vocabulary_rows(self.weight.shape[1])
+
     def logits(self, rows: Tensor, start: int) -> Tensor:
         """Return the logits of ``rows``, the part of the weight that begins at ``start``."""
         logits = product(self.hidden, rows).to(self.precise)
@@ -93,8 +98,8 @@ def _walk(head: _Head, *, gradient: bool, keep: bool) -> tuple[Tensor, _Softmax,
     peak = torch.full_like(column, torch.finfo(head.precise).min)
     others, picked, tiles = column.clone(), column.clone(), []
     gathered = torch.zeros_like(head.hidden, dtype=head.precise) if gradient else None
-    for start in range(0, len(head.weight), TILE):
-        rows = head.weight[start : start + TILE].to(head.hidden.dtype)
+    for start in range(0, len(head.weight), head.tile):
+        rows = head.weight[start : start + head.tile].to(head.hidden.dtype)
         logits = head.logits(rows, start)
         columns, inside = head.places(start, len(rows))
         picked = torch.where(inside, logits.gather(1, columns), picked)
@@ -134,7 +139,7 @@ class _HeadGradient:
         head, log_sum = self.head, self.softmax.log_sum
         factor = self.upstream * head.transform.scale
         if self.softmax.tiles:
-            (odds, peak), offset = self.softmax.tiles[start // TILE], start % TILE
+            (odds, peak), offset = self.softmax.tiles[start // head.tile], start % head.tile
             errors = odds[:, offset : offset + stop - start] * (factor * (peak - log_sum).exp_())
         else:
             logits = head.logits(head.weight[start:stop], start)
@@ -144,9 +149,9 @@ class _HeadGradient:
         return _put(errors, *head.places(start, errors.shape[1]), -self.softmax.miss * factor)
 
     def add_rows(self, out: Tensor, start: int) -> None:
-        hidden, stop = self.head.hidden, start + len(out)
-        for tile in range(start - start % TILE, stop, TILE):
-            first, last = max(tile, start), min(tile + TILE, stop)
+        hidden, size, stop = self.head.hidden, self.head.tile, start + len(out)
+        for tile in range(start - start % size, stop, size):
+            first, last = max(tile, start), min(tile + size, stop)
             errors = self.for_logits(first, last).to(hidden.dtype)
             add_product_(out[first - start : last - start], errors.T, hidden.T)
 
@@ -188,8 +193,8 @@ class _TiledLosses(torch.autograd.Function):
                 for_weight = torch.zeros_like(weight)
                 recipe.add_rows(for_weight, 0)
             if ctx.needs_input_grad[2]:
-                starts = range(0, len(weight), TILE)
-                for_bias = torch.cat([recipe.for_logits(at, at + TILE).sum(0) for at in starts])
+                starts = range(0, len(weight), head.tile)
+                for_bias = torch.cat([recipe.for_logits(n, n + head.tile).sum(0) for n in starts])
         return for_hidden, for_weight, for_bias, None, None
 
 
@@ -209,6 +214,6 @@ def tiled_losses(
     hidden = hidden.to(weight.device, dtype)
     # A copy, because the bias may take its step before the weight's gradient is rebuilt.
     bias = None if layer.bias is None else layer.bias.detach().clone()
-    head = _Head(hidden.detach(), labels.to(weight.device), weight.detach(), bias, transform)
+    head = _Head(hidden.detach(), send(labels, weight.device), weight.detach(), bias, transform)
     keep = keep and weight.requires_grad and torch.is_grad_enabled()
     return _TiledLosses.apply(hidden, weight, layer.bias, head, keep)

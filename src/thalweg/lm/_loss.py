@@ -12,18 +12,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from thalweg._checks import check_integer
+from thalweg._torch._devices import send
 from thalweg._torch._voting import refuse_voting_under
 from thalweg.errors import InputError
 from thalweg.lm._head import LogitTransform
 from thalweg.lm._kernels._chooser import fast_kernels
+from thalweg.lm._lookup import sparse_embeddings
 from thalweg.lm._packing import Pack, attending_by_row
 from thalweg.lm._padding import Padding, skipping
-from thalweg.lm._passes import (
-    IGNORED,
-    host_checkpointing_off,
-    sparse_embeddings,
-    tiled_forward,
-)
+from thalweg.lm._passes import IGNORED, host_checkpointing_off, labelled_places, tiled_forward
 from thalweg.lm._probe import support_of
 from thalweg.lm._probe_batching import batching_of
 from thalweg.lm._products import float32_compute
@@ -52,13 +49,17 @@ def causal_lm_loss(
     CPU, 16-bit weights are computed with in float32, and the linear layers leave out what follows
     a row's last trained token. If ``SpectralAdafactor`` or a sign optimizer trains the vocabulary
     matrix, its gradient goes straight to that optimizer and ``.grad`` stays None; with any other
-    optimizer every ``.grad`` is as usual.
+    optimizer, and under FSDP2, every ``.grad`` is as usual.
+
+    For a model on a device, leave the batch on the CPU: it is sent over without waiting for the
+    device, while a batch that is there already must be read back.
 
     At first use the model is compared with its stock pass on a few tokens. Where a lean pass
     would change the result, the stock one runs instead, with a warning.
 
     Args:
-        model: A ``transformers`` causal language model; it may be wrapped by peft or by DDP.
+        model: A ``transformers`` causal language model; it may be wrapped by peft or by DDP, or
+            sharded with FSDP2's ``fully_shard``.
         input_ids: Token ids, ``(rows, length)``.
         labels: Of the same shape and not shifted; -100 marks a position that is not trained.
         attention_mask: As for the model. Padding on the right needs none.
@@ -96,14 +97,14 @@ def causal_lm_loss(
     """
     inputs = _given(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids)
     speed = _Speed(keep_layers, keep_logits, micro_batch_size, pack, bf16_products)
-    with _lean_pass(model, inputs, labels, speed) as (targets, tiled, options):
+    with _lean_pass(model, inputs, labels, speed) as (targets, tiled, stock):
         count = (targets != IGNORED).sum()
         if tiled is not None:
             total = tiled().sum()
         else:
-            out = model(**inputs, labels=labels, **options)
+            out = stock(labels=labels)
             total = out.loss * count if count else out.logits[:, :0].sum().float()
-    divisor = torch.as_tensor(count if num_items is None else num_items, device=total.device)
+    divisor = send(torch.as_tensor(count if num_items is None else num_items), total.device)
     return total / torch.where(divisor == 0, 1, divisor).reshape(())
 
 
@@ -134,16 +135,19 @@ def causal_lm_logps(
     """
     inputs = _given(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids)
     speed = _Speed(keep_layers, keep_logits, micro_batch_size, pack, bf16_products)
-    with _lean_pass(model, inputs, labels, speed) as (targets, tiled, options):
-        labelled = targets != IGNORED
+    with _lean_pass(model, inputs, labels, speed) as (targets, tiled, stock):
+        places, tokens = labelled_places(targets)
         if tiled is not None:
             losses = tiled()
         else:
             # Prompt tuning puts positions of its own in front.
-            logits = model(**inputs, **options).logits[:, -labels.shape[1] :][labelled]
+            logits = stock().logits[:, -labels.shape[1] :].flatten(0, 1)
+            logits = logits.index_select(0, send(places, logits.device))
             precise = logits.to(torch.promote_types(logits.dtype, torch.float32))
-            losses = nn.functional.cross_entropy(precise, targets[labelled], reduction="none")
-    return -losses.new_zeros(labelled.shape).masked_scatter(labelled, losses).sum(dim=1)
+            tokens = send(tokens, logits.device)
+            losses = nn.functional.cross_entropy(precise, tokens, reduction="none")
+    spread = losses.new_zeros(targets.numel()).scatter(0, send(places, losses.device), losses)
+    return -spread.view(targets.shape).sum(dim=1)
 
 
 def _given(**inputs: Tensor | None) -> dict[str, Tensor]:
@@ -169,18 +173,29 @@ class _Speed:
 @contextlib.contextmanager
 def _lean_pass(
     model: nn.Module, inputs: dict[str, Tensor], labels: Tensor, speed: _Speed
-) -> Iterator[tuple[Tensor, Callable[[], Tensor] | None, dict[str, bool]]]:
+) -> Iterator[tuple[Tensor, Callable[[], Tensor] | None, Callable[..., Any]]]:
     """Make the swaps that a model allows.
 
-    Yields the targets; the tiled pass, or None if the model needs its own; and that one's options.
+    Yields the targets, on the host; the tiled pass, or None if the model needs its own; and that.
     """
     core = _unwrap(model)
-    head = core.get_output_embeddings()
-    targets = _shift(inputs["input_ids"], labels, getattr(head, "out_features", None))
+    head, table, ids = (
+        core.get_output_embeddings(),
+        core.get_input_embeddings(),
+        inputs["input_ids"],
+    )
+    device = table.weight.device if ids.is_cpu else ids.device
+    targets = _shift(ids, labels.cpu(), getattr(head, "out_features", None))
     support, tiled = support_of(core), None
     pack, pieces = _arrange(core, inputs, targets, speed)
-    padding = None if pack else Padding.of(targets)
-    native = speed.bf16_products and core.get_input_embeddings().weight.dtype == torch.bfloat16
+    padding = None if pack or device.type != "cpu" else Padding.of(targets)
+    native = speed.bf16_products and table.weight.dtype == torch.bfloat16
+    given = _sent(pack.inputs if pack else inputs, device)
+
+    def stock(**more: Tensor) -> Any:
+        return model(
+            **given, **_sent(more, device), use_cache=not support.cacheless, return_dict=True
+        )
 
     @contextlib.contextmanager
     def swaps(part: nn.Module, piece: int | None = None) -> Iterator[None]:
@@ -208,11 +223,13 @@ def _lean_pass(
         if support.tiled:
             stack.enter_context(sparse_embeddings(core))
             transform = LogitTransform.from_config(core.config)
-            given = (pack.inputs, pack.targets) if pack else (inputs, targets)
-            tiled = functools.partial(
-                tiled_forward, model, head, transform, *given, speed.keep_logits
-            )
-        yield targets, tiled, {"use_cache": not support.cacheless, "return_dict": True}
+            rest = (given, pack.targets if pack else targets, speed.keep_logits)
+            tiled = functools.partial(tiled_forward, model, head, transform, *rest)
+        yield targets, tiled, stock
+
+
+def _sent(inputs: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    return {name: send(value, device) if value.is_cpu else value for name, value in inputs.items()}
 
 
 def _arrange(

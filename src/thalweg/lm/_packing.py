@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thalweg._torch._devices import send
+from thalweg.lm._kernels._varlen import attend_varlen, takes_varlen
 from thalweg.lm._passes import IGNORED, swapped
 
 _NAME = "thalweg_packed"
@@ -61,9 +63,10 @@ class Pack:
             starts = (rows * ids.shape[1]).tolist()
             spans.append(torch.arange(starts[0], starts[0] + prefix))
             spans += [torch.arange(s + prefix, s + n) for s, n in zip(starts, lengths, strict=True)]
-        places = torch.cat(spans).to(input_ids.device)[None]
-        inputs = {"input_ids": input_ids.flatten()[places], "position_ids": places % ids.shape[1]}
-        return cls(inputs, targets.flatten()[places], groups)
+        places = torch.cat(spans)[None]
+        inputs = {"input_ids": ids.flatten()[places], "position_ids": places % ids.shape[1]}
+        inputs = {name: send(value, input_ids.device) for name, value in inputs.items()}
+        return cls(inputs, targets.flatten()[send(places, targets.device)], groups)
 
 
 def longest_packed_row(model: Any) -> float:
@@ -107,6 +110,9 @@ def _attend(
     if attention_mask is not None or options.get("position_bias") is not None:
         raise TypeError("this model brings a mask or a bias of its own, so it cannot be packed")
     groups, dtype = _GROUPS.get(), query.dtype
+    if not options.get("dropout") and takes_varlen(query, key, value):
+        layout = tuple((group.prefix, group.rows) for group in groups)
+        return attend_varlen(query, key, value, layout, options.get("scaling")), None
     sizes = [size for group in groups for size in (group.prefix, *group.rows)]
     # On a CPU, attention gains nothing from bf16. Split in the layout of the projections, so that
     # backward joins the gradients in that layout too.

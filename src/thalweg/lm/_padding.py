@@ -34,8 +34,6 @@ class Padding:
     @classmethod
     def of(cls, targets: Tensor) -> "Padding | None":
         """Return the padding of shifted labels ``(rows, length)``, if leaving it out pays."""
-        if not targets.is_cpu:
-            return None
         needed = ((targets != IGNORED).flip(1).cumsum(1) > 0).flip(1).flatten()
         live = needed.nonzero()[:, 0]
         if not 0 < len(live) <= (1 - _LEAST_SHARE) * len(needed):

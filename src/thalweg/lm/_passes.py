@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thalweg._torch._protocols import sink_of
+from thalweg._torch._devices import send
+from thalweg._torch._sharding import sharded_modules
 from thalweg.lm._head import LogitTransform, tiled_losses
 
 IGNORED = -100
@@ -38,15 +39,11 @@ def host_checkpointing_off(model: nn.Module) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def sparse_embeddings(model: nn.Module) -> Iterator[None]:
-    """Have each embedding whose optimizer takes sparse gradients produce one."""
-    with contextlib.ExitStack() as stack:
-        for module in model.modules():
-            plain = isinstance(module, nn.Embedding) and not module.scale_grad_by_freq
-            if plain and sink_of(module.weight) is not None:  # type: ignore[arg-type]
-                stack.enter_context(swapped(module, "sparse", True))
-        yield
+def labelled_places(targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the places in flattened ``targets`` that hold a token, and the tokens, on the host."""
+    flat = targets.cpu().flatten()
+    places = (flat != IGNORED).nonzero()[:, 0]
+    return places, flat[places]
 
 
 def tiled_forward(
@@ -58,18 +55,20 @@ def tiled_forward(
     keep_logits: bool = False,
 ) -> Tensor:
     """Return the loss of each position whose entry in ``targets`` (already shifted) is a token."""
-    found: list[Tensor] = []
+    found, (places, labels) = list[Tensor](), labelled_places(targets)
 
     def score(hidden: Tensor) -> Tensor:
-        labelled = targets != IGNORED
-        kept = hidden[labelled.to(hidden.device)]
-        found.append(tiled_losses(kept, targets[labelled], head, transform, keep_logits))
+        if hidden.shape[:-1] != targets.shape:
+            raise RuntimeError("the head was not given one hidden state for each position")
+        kept = hidden.flatten(0, 1).index_select(0, send(places, hidden.device))
+        found.append(tiled_losses(kept, labels, head, transform, keep_logits))
         # One position of logits for the model to finish with. It hangs on the losses, since
         # DistributedDataParallel walks the output's graph to learn which parameters were used.
         return found[-1].sum().expand(1, 1, head.out_features).clone()
 
     with swapped(head, "forward", score):
-        model(**inputs, use_cache=False)
+        out = model(**inputs, use_cache=False, return_dict=True)
     if len(found) != 1:
         raise RuntimeError(f"the head was called {len(found)} times in one pass")
-    return found[0]
+    # FSDP2 gathers a module's weights for backward when the gradient passes that module's output.
+    return found[0] + out.logits[..., :0].sum() if sharded_modules(model) else found[0]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg._torch._layers import find_layers
+from thalweg._torch._sharding import own_class
 from thalweg.lm._head import LogitTransform
 from thalweg.lm._padding import Padding, plain_linear_layers, skipping
 from thalweg.lm._passes import IGNORED, swapped, tiled_forward
@@ -41,14 +42,14 @@ def support_of(model: Any) -> Support:
     """Return what a model allows, and warn once of each pass that it must go without."""
     head, transform = model.get_output_embeddings(), LogitTransform.from_config(model.config)
     balanced = bool(getattr(model.config, "output_router_logits", False))
-    key = (type(head), transform, balanced, next(model.parameters()).dtype)
+    key = (own_class(head), transform, balanced, next(model.parameters()).dtype)
     if model not in _KNOWN or _KNOWN[model][0] != key:
         with evaluating(model):
             # An adapter on the head that starts at zero would pass any comparison, and an
             # auxiliary loss can be too small to show in one.
-            support = _probe(model, transform, plain=type(head) is nn.Linear and not balanced)
+            support = _probe(model, transform, plain=own_class(head) is nn.Linear and not balanced)
         if support is None:
-            return Support(tiled=type(head) is nn.Linear)
+            return Support(tiled=own_class(head) is nn.Linear)
         _KNOWN[model] = (key, support)
         _warn(type(model).__name__, support)
     return _KNOWN[model][1]

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from thalweg._torch._compat import checkpoint_restores_generator
 from thalweg._torch._layers import find_layers
 from thalweg.lm._passes import swapped
 
@@ -71,6 +72,27 @@ class MicroBatches:
         return None if first is None else torch.cat(outputs, int(self.packed))
 
 
+class _Replay:
+    """The context of a recomputation, which is entered once for each backward pass."""
+
+    def __init__(self, swaps: Callable[[], Context], args: list[Any]) -> None:
+        self._swaps, self._stack = swaps, contextlib.ExitStack()
+        self._states = {}
+        for device in {arg.device for arg in args if isinstance(arg, Tensor)}:
+            if not checkpoint_restores_generator(device):
+                self._states[device] = torch.get_device_module(device).get_rng_state(device)
+
+    def __enter__(self) -> None:
+        self._stack.enter_context(self._swaps())
+        for device, state in self._states.items():
+            module = torch.get_device_module(device)
+            self._stack.callback(module.set_rng_state, module.get_rng_state(device), device)
+            module.set_rng_state(state, device)
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+
 @contextlib.contextmanager
 def recomputing(
     model: nn.Module,
@@ -98,7 +120,10 @@ def recomputing(
             functools.partial(forward, **kwargs),
             *args,
             use_reentrant=False,
-            context_fn=lambda: (contextlib.nullcontext(), swaps(layer, piece)),
+            context_fn=lambda: (
+                contextlib.nullcontext(),
+                _Replay(functools.partial(swaps, layer, piece), args),
+            ),
         )
 
     def call(layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

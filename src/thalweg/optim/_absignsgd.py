@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from thalweg._checks import check_choice, check_number
+from thalweg._torch._devices import send
+from thalweg._torch._sharding import sharded_modules
 from thalweg.errors import InputError
 from thalweg.optim._blocks import ORDERS, Schedule, check_blocks, split_blocks
 from thalweg.optim._hooked import HookedOptimizer, take_over
@@ -54,7 +56,7 @@ class ABSignSGD(HookedOptimizer):
 
     Raises:
         ValueError: If an option is out of range, or nothing is trainable.
-        TypeError: If ``model`` is not a module, or is wrapped in DDP.
+        TypeError: If ``model`` is not a module, is wrapped in DDP, or is sharded.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
@@ -89,6 +91,11 @@ class ABSignSGD(HookedOptimizer):
         check_choice("order", order, ORDERS)
         check_number("depth_bias", depth_bias)
         take_over(model)
+        if sharded_modules(model):
+            raise TypeError(
+                "ABSignSGD freezes and thaws blocks, which a model under fully_shard does not "
+                'follow. Use SpectralAdafactor, or LayerwiseSignSGD with reduce="mean".'
+            )
         if blocks is None:
             self.blocks = split_blocks(model, embeddings=embeddings)
         else:
@@ -118,7 +125,7 @@ class ABSignSGD(HookedOptimizer):
         gradients = {index: self._take_gradient(index) for index in self._members}
         device = self._parameters[self._members[0]].device
         finite = [g.is_finite(self._parameters[i].device).to(device) for i, g in gradients.items()]
-        flags = torch.tensor([False, *(g.exists for g in gradients.values())], device=device)
+        flags = send(torch.tensor([False, *(g.exists for g in gradients.values())]), device)
         flags[0] = ~torch.stack(finite).all()
         flags = flags.to(torch.uint8)
         if self._ranks > 1:

@@ -1,5 +1,6 @@
 """What the optimizers that hook a whole model share: their gradients, rates and state."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping
@@ -12,14 +13,23 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from thalweg._checks import check_choice, check_integer, check_number
-from thalweg._torch._protocols import DeferredGradient, register_sink, sink_of, unregister_sink
+from thalweg._torch._protocols import (
+    DeferredGradient,
+    SparseRows,
+    register_sink,
+    sink_of,
+    unregister_sink,
+)
 from thalweg._torch._ranks import place_or_alone
+from thalweg._torch._sharding import Shard, is_sharded, local, sharded_modules
 from thalweg._torch._voting import NO_DDP, refuse_voting_under
 from thalweg.distributed import majority_vote
 from thalweg.errors import InputError
+from thalweg.optim._kernels._chooser import passes_for
+from thalweg.optim._signs import sign_step
 from thalweg.optim._state import load_uncast, own_part, state_dtype
 from thalweg.optim._truncation import truncate_backward
-from thalweg.optim._update import Gradient, SparseRows, StepSize, sign_step
+from thalweg.optim._update import Gradient, StepSize
 
 STATE_VERSION = 1
 
@@ -37,14 +47,37 @@ def take_over(model: nn.Module) -> None:
         )
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise TypeError(NO_DDP)
+    # After a forward pass, FSDP2 may have left gathered copies in the parameters' places.
+    for module in sharded_modules(model):
+        module.reshard()
     for parameter in model.parameters():
         if (earlier := sink_of(parameter)) is not None:
             earlier.close()
 
 
-def _refuse_later_ddp(model: nn.Module, inputs: object) -> None:
+def _refuse_later_wrapping(sharded: int, model: nn.Module, inputs: object = None) -> None:
     """A host such as ``Trainer`` wraps the model after the optimizer is made."""
     refuse_voting_under(DistributedDataParallel._active_ddp_module)
+    if len(sharded_modules(model)) != sharded:
+        raise RuntimeError(
+            "fully_shard replaced the parameters that this optimizer was built on, so it would "
+            "move nothing. Build the optimizer after the last call to fully_shard."
+        )
+
+
+def _shards_of(named: Mapping[str, Tensor], *, votes: bool) -> list[Shard]:
+    """Return where each parameter lies, or refuse a sharded model that could not be trained."""
+    if any(map(is_sharded, named.values())):
+        if whole := [name for name, parameter in named.items() if not is_sharded(parameter)]:
+            raise InputError(
+                f"{whole[0]!r} is not sharded, so nothing would average its gradient. Call "
+                "fully_shard on the whole model too, after its layers."
+            )
+        if votes:
+            raise InputError(
+                'FSDP2 averages the gradients, so the ranks cannot vote: pass reduce="mean".'
+            )
+    return [Shard.of(name, parameter) for name, parameter in named.items()]
 
 
 class HookedOptimizer(torch.optim.Optimizer):
@@ -78,7 +111,13 @@ class HookedOptimizer(torch.optim.Optimizer):
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._deferred: dict[int, list[DeferredGradient]] = {}
         self._steps, self._seed, self._group = 0, int(seed), process_group
-        self._ranks, self._votes = place_or_alone(process_group)[1], reduce == "vote"
+        self._votes = reduce == "vote"
+        self._shards = _shards_of({name: known[name] for name in names}, votes=self._votes)
+        self._sharded = self._shards[0].group is not None
+        # The ranks whose gradients this optimizer combines. FSDP2 does that by itself.
+        self._ranks = 1 if self._sharded else place_or_alone(process_group)[1]
+        for parameter in self._parameters:
+            passes_for(parameter)  # So that a fused update is checked now, and not in a step.
         if self._ranks > 1:
             # Weights do not travel from here on, so ranks that began apart would never meet.
             first = dist.get_process_group_ranks(process_group or dist.group.WORLD)[0]
@@ -87,7 +126,9 @@ class HookedOptimizer(torch.optim.Optimizer):
         self._attach(model)
 
     def _attach(self, model: nn.Module) -> None:
-        handles = [*truncate_backward(model), model.register_forward_pre_hook(_refuse_later_ddp)]
+        self._model = weakref.ref(model)
+        self._refuse = functools.partial(_refuse_later_wrapping, len(sharded_modules(model)))
+        handles = [*truncate_backward(model), model.register_forward_pre_hook(self._refuse)]
         # Weak, so that dropping the optimizer frees it and unhooks the model.
         hook = functools.partial(_on_gradient, weakref.ref(self))
         handles += [p.register_post_accumulate_grad_hook(hook) for p in self._parameters]
@@ -156,6 +197,8 @@ class HookedOptimizer(torch.optim.Optimizer):
     def _begin_step(self, closure: Callable[[], Any] | None) -> Any:
         if not self._release.alive:
             raise RuntimeError("This optimizer was closed, or another one took over its model.")
+        if (model := self._model()) is not None:
+            self._refuse(model)
         with torch.enable_grad():
             return None if closure is None else closure()
 
@@ -165,7 +208,8 @@ class HookedOptimizer(torch.optim.Optimizer):
         dense, parameter.grad = parameter.grad, None
         if dense is not None and dense.is_sparse:
             dense = dense.to_dense()
-        return Gradient(dense, self._deferred.pop(index, []))
+        deferred, alone = self._deferred.pop(index, []), self._ranks == 1
+        return Gradient(None if dense is None else local(dense), deferred, reduced=alone)
 
     def _step_size(self, index: int) -> StepSize:
         """Return how a parameter moves in this step."""
@@ -183,8 +227,10 @@ class HookedOptimizer(torch.optim.Optimizer):
         return values
 
     def _sign_step(self, index: int, gradient: Gradient, only_if: Tensor | None = None) -> None:
-        size = self._step_size(index)
-        sign_step(self._parameters[index], gradient, size, reduce=self._reduced, only_if=only_if)
+        size, reduce = self._step_size(index), None if gradient.reduced else self._reduced
+        if start := self._shards[index].start:
+            size = dataclasses.replace(size, key=(*size.key, start))
+        sign_step(local(self._parameters[index]), gradient, size, reduce=reduce, only_if=only_if)
 
 
 def _scales_for(

@@ -1,10 +1,17 @@
-"""Moving each parameter inside backward, as soon as its gradient is complete."""
+"""Moving each parameter inside backward, as soon as its gradient is complete.
+
+A CPU moves one parameter at a time. On a device, and on shards, a layer's parameters move together:
+their small operations share launches, their gradients share one collective, and the host never
+waits to learn whether they are finite.
+"""
 
 import abc
+import itertools
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -12,7 +19,7 @@ from thalweg._torch._compat import backward_id
 from thalweg._torch._protocols import DeferredGradient
 from thalweg.optim._blocks import split_blocks
 from thalweg.optim._hooked import HookedOptimizer, take_over
-from thalweg.optim._ready_order import ReadyOrder
+from thalweg.optim._ready_order import ReadyOrder, host_group
 from thalweg.optim._update import Gradient
 
 _SECOND_BACKWARD = (
@@ -26,6 +33,9 @@ _NO_SCALER = (
     "without one: use bf16 in place of fp16, or multiply a float16 loss by a constant such as 128, "
     "which the step ignores."
 )
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
+# A vote takes several bytes of scratch for each element.
+_VOTED_AT_ONCE = 2**26
 
 
 class InBackwardOptimizer(HookedOptimizer, abc.ABC):
@@ -57,14 +67,38 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
             seed=seed,
             reduce=reduce,
         )
-        self._skipped: Tensor | int = 0
+        head = getattr(model, "get_output_embeddings", lambda: None)()
+        owners = (m for m in model.modules() if m is head or isinstance(m, _TABLES))
+        weights = {id(getattr(module, "weight", None)) for module in owners}
+        self._tables = {
+            i for i, p in enumerate(self._parameters) if id(p) in weights and p.ndim == 2
+        }
+        places = {name: index for index, name in enumerate(self._names)}
+        layers = [[places[n] for n in block] for block in split_blocks(model, embeddings=False)]
+        self._layers = {index: layer for layer in layers for index in layer}
+        self._hosts = host_group(process_group) if self._ranks > 1 else None
+        self._skipped, self._unread = 0, dict[torch.device, Tensor]()
         self._backward: int | None = None
+        self._held: list[int] = []
         self._reset()
 
     @property
     def skipped_tensors(self) -> int:
-        """How many times a tensor was left alone because its gradient was not finite."""
-        return int(self._skipped)
+        """How many times a tensor was left alone because its gradient was not finite.
+
+        On a device, this is where the warning comes from, and reading it after a step waits.
+        """
+        while self._unread:
+            self._skip(int(self._unread.popitem()[1]))
+        return self._skipped
+
+    def _read(self, loss: Tensor) -> float:
+        """Return a loss, and fetch :attr:`skipped_tensors` in the same wait for the device."""
+        if (unread := self._unread.pop(loss.device, None)) is None:
+            return float(loss)
+        value, skipped = torch.stack([loss.detach().float(), unread.float()]).tolist()
+        self._skip(int(skipped))
+        return value
 
     def defer(self, parameter: Tensor, gradient: DeferredGradient) -> None:
         """Keep a gradient that ``thalweg.lm`` did not form, until :meth:`step`."""
@@ -82,14 +116,22 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         for index, parameter in enumerate(self._parameters):
             if index in self._deferred or parameter.grad is not None:
                 self._complete(index)
+        self.flush()
         while self._order is not None and not self._order.over:
-            self._move_due(self._order.call())
+            self._move_due(self._order.call({}))
         self._steps += 1
         self._reset()
         return loss
 
     def flush(self) -> None:
-        """Apply the gradients that are complete, and wait for the rest of their layer."""
+        """Apply the gradients that are complete, and wait for the rest of their layer.
+
+        A layer's last gradient does this by itself, and so do the next layer's first and
+        :meth:`step`. Call it before you take away a layer that may have an unused parameter.
+        """
+        held, self._held = self._held, []
+        if held:
+            self._offer(dict.fromkeys(held, True))
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state, or raise ``RuntimeError`` between ``backward()`` and ``step()``."""
@@ -99,50 +141,96 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
 
     def _reset(self) -> None:
         self._offered: set[int] = set()
+        self._held = []
         self._waiting: dict[int, Gradient] = {}
         self._backward = None
-        device = self._parameters[0].device
-        self._order = ReadyOrder(self._group, device) if self._ranks > 1 else None
+        self._order = ReadyOrder(self._hosts, len(self._names)) if self._ranks > 1 else None
 
     def _gradient_ready(self, index: int) -> None:
         if index not in self._deferred:
             self._complete(index)
+
+    def _goes_alone(self, index: int) -> bool:
+        return self._parameters[index].is_cpu and not self._sharded
 
     def _complete(self, index: int) -> None:
         gradient = self._take_gradient(index)
         if index in self._offered:
             raise RuntimeError(_SECOND_BACKWARD.format(type(self).__name__))
         self._offered.add(index)
-        self._offer(index, gradient, gradient.is_finite(self._parameters[index].device))
-
-    def _offer(self, index: int, gradient: Gradient, finite: Tensor) -> None:
-        """Move a parameter whose gradient is complete, once all ranks are ready for it."""
         self._waiting[index] = gradient
-        if self._order is None:
-            self._move_due([(index, bool(finite))])
-        else:
-            self._move_due(self._order.call(index, finite=bool(finite)))
+        if self._goes_alone(index):
+            self._offer({index: bool(gradient.is_finite(torch.device("cpu")))})
+            return
+        del gradient
+        layer = self._layers.get(index, [index])
+        if self._held and self._held[0] not in layer:
+            self.flush()
+        self._held.append(index)
+        if all(i in self._offered or not self._parameters[i].requires_grad for i in layer):
+            self.flush()
 
-    def _move_due(self, due: list[tuple[int, bool]]) -> None:
-        for index, finite in due:
+    def _offer(self, finished: dict[int, bool]) -> None:
+        """Move parameters whose gradients are complete, once all ranks are ready for them."""
+        self._move_due(finished if self._order is None else self._order.call(finished))
+
+    @torch.no_grad()
+    def _move_due(self, due: dict[int, bool]) -> None:
+        together = {}
+        for index, finite in due.items():
             gradient = self._waiting.pop(index, Gradient(None, []))
-            if finite:
+            if not self._goes_alone(index):
+                together[index] = gradient
+            elif finite:
                 self._move(index, gradient)
             else:
                 self._skip()
+        if together:
+            with torch.autocast(self._parameters[next(iter(together))].device.type, enabled=False):
+                for count in self._move_together(dict(sorted(together.items()))):
+                    self._skip(count)
 
-    def _skip(self) -> None:
-        self._skipped = self._skipped + 1
-        warnings.warn(f"{type(self).__name__} skipped a non-finite gradient.", stacklevel=2)
+    def _reduce_together(self, gradients: dict[int, Gradient]) -> None:
+        """Replace all but the tables' gradients by the ranks', in one collective for each type."""
+
+        def kind(index: int) -> tuple[torch.device, torch.dtype]:
+            return self._parameters[index].device, self._parameters[index].dtype
+
+        own = [i for i, g in gradients.items() if not g.reduced and i not in self._tables]
+        for (_, dtype), group in itertools.groupby(own, kind):
+            likes = {index: torch.atleast_1d(self._parameters[index]) for index in group}
+            flat = torch.cat(
+                [gradients[i].rows(p, 0).to(dtype).flatten() for i, p in likes.items()]
+            )
+            parts = flat.split([like.numel() for like in likes.values()])
+            for (index, like), part in zip(likes.items(), parts, strict=True):
+                gradients[index] = Gradient(part.view(like.shape), [], reduced=True)
+            if self._votes:
+                for part in flat.split(_VOTED_AT_ONCE):
+                    part.copy_(self._reduced(part))
+            else:
+                dist.all_reduce(flat.div_(self._ranks), group=self._group)
+
+    def _skip(self, count: Tensor | int = 1) -> None:
+        if isinstance(count, Tensor) and not count.is_cpu:
+            earlier = self._unread.get(count.device)
+            self._unread[count.device] = count if earlier is None else earlier + count
+        elif count:
+            self._skipped += int(count)
+            warnings.warn(f"{type(self).__name__} skipped a non-finite gradient.", stacklevel=2)
 
     @abc.abstractmethod
     def _move(self, index: int, gradient: Gradient) -> None:
         """Apply a finite gradient. Every rank calls this for the same parameters in turn."""
 
+    @abc.abstractmethod
+    def _move_together(self, gradients: dict[int, Gradient]) -> list[Tensor | int]:
+        """Apply those of a layer's gradients that are finite, and return counts of the others."""
+
     def _progress(self) -> dict[str, Any]:
         return {"skipped_tensors": self.skipped_tensors}
 
     def _restore(self, own: dict[str, Any]) -> None:
-        self._skipped = own["skipped_tensors"]
+        self._skipped, self._unread = own["skipped_tensors"], {}
         self._deferred.clear()
         self._reset()

@@ -1,5 +1,7 @@
 """A sign step on every parameter, taken inside backward."""
 
+import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from thalweg.optim._in_backward import InBackwardOptimizer
@@ -38,7 +40,6 @@ class LayerwiseSignSGD(InBackwardOptimizer):
         TypeError: If ``model`` is not a module, or is wrapped in DDP.
 
     Example:
-        >>> import torch
         >>> from torch import nn
         >>> model = nn.Linear(2, 1, bias=False)
         >>> _ = nn.init.zeros_(model.weight)
@@ -49,13 +50,18 @@ class LayerwiseSignSGD(InBackwardOptimizer):
         [[-0.5, 0.5]]
     """
 
-    def _offer(self, index: int, gradient: Gradient, finite: Tensor) -> None:
-        if self._ranks > 1 or finite.is_cpu:
-            super()._offer(index, gradient, finite)
-            return
-        # Reading the flag would stall the device once a tensor.
-        self._skipped = self._skipped + (~finite).to(self._parameters[0].device)
-        self._sign_step(index, gradient, only_if=finite)
-
     def _move(self, index: int, gradient: Gradient) -> None:
         self._sign_step(index, gradient)
+
+    def _move_together(self, gradients: dict[int, Gradient]) -> list[Tensor | int]:
+        devices = [self._parameters[index].device for index in gradients]
+        finite = [
+            g.is_finite(d).to(devices[0]) for g, d in zip(gradients.values(), devices, strict=True)
+        ]
+        broken = self._shards[next(iter(gradients))].sum_((~torch.stack(finite)).int())
+        if self._ranks > 1:
+            dist.all_reduce(broken, group=self._group)
+        self._reduce_together(gradients)
+        for index, sound, device in zip(gradients, broken == 0, devices, strict=True):
+            self._sign_step(index, gradients[index], sound.to(device))
+        return [(broken > 0).sum()]

@@ -1,22 +1,35 @@
 """Agreeing on the order of collectives while each rank is inside its own backward pass.
 
 Ranks may finish gradients in different orders, or skip a tensor altogether, as with an expert that
-no token chose. Collectives must line up all the same. So in each round every rank names one tensor
+no token chose. Collectives must line up all the same. So in each round every rank names tensors
 that it has finished, or says that it is done. A tensor is due once every rank has named it or is
-done. All ranks see the same rounds, and so reach the same order.
+done. All ranks see the same rounds, and so reach the same order. The rounds pass between the hosts,
+so no device is waited for.
 """
+
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 
-_DONE = -1
+_FINITE, _BROKEN = 1, 2
+
+
+def host_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """Return a group of the same ranks that carries CPU tensors. All of them must call this."""
+    if "gloo" in dist.get_backend_config(group):
+        return group
+    if group is None:
+        return dist.new_group(backend="gloo")
+    ranks = dist.get_process_group_ranks(group)
+    return dist.new_group(ranks, backend="gloo", use_local_synchronization=True)
 
 
 class ReadyOrder:
-    """The rounds of one step."""
+    """The rounds of one step, for ``count`` tensors."""
 
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self._group, self._device = group, device
+    def __init__(self, group: dist.ProcessGroup | None, count: int) -> None:
+        self._group, self._count = group, count
         self._ranks = dist.get_world_size(group)
         self._named: dict[int, set[int]] = {}
         self._broken: set[int] = set()
@@ -27,19 +40,21 @@ class ReadyOrder:
         """Whether every rank is done."""
         return len(self._done) == self._ranks
 
-    def call(self, index: int = _DONE, *, finite: bool = True) -> list[tuple[int, bool]]:
-        """Name a tensor, or none to say done. Return those now due, and whether each is finite."""
-        mine = torch.tensor([index, finite], device=self._device)
+    def call(self, finished: Mapping[int, bool]) -> dict[int, bool]:
+        """Name tensors and whether each is finite, or none to say done. Return those now due."""
+        mine = torch.zeros(self._count, dtype=torch.uint8, device="cpu")
+        for index, finite in finished.items():
+            mine[index] = _FINITE if finite else _BROKEN
         everyone = [torch.empty_like(mine) for _ in range(self._ranks)]
         dist.all_gather(everyone, mine, group=self._group)
-        for rank, (named, sound) in enumerate(torch.stack(everyone).tolist()):
-            if named == _DONE:
+        for rank, marks in enumerate(everyone):
+            if not (named := marks.nonzero()[:, 0].tolist()):
                 self._done.add(rank)
-                continue
-            self._named.setdefault(named, set()).add(rank)
-            if not sound:
-                self._broken.add(named)
+            for index in named:
+                self._named.setdefault(index, set()).add(rank)
+                if marks[index] == _BROKEN:
+                    self._broken.add(index)
         due = [i for i, ranks in self._named.items() if len(ranks | self._done) == self._ranks]
-        for named in due:
-            del self._named[named]
-        return [(named, named not in self._broken) for named in due]
+        for index in due:
+            del self._named[index]
+        return {index: index not in self._broken for index in due}

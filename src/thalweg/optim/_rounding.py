@@ -6,6 +6,8 @@ import hashlib
 import torch
 from torch import Tensor
 
+from thalweg._torch._devices import send
+
 _TABLE = 2**18
 
 
@@ -36,6 +38,12 @@ def round_rows(exact: Tensor, rows: Tensor, dtype: torch.dtype, key: tuple[int, 
     return flat.view(exact.shape).to(dtype)
 
 
+def seed_of(key: tuple[int, ...]) -> int:
+    """Return the 31 bits from which a kernel draws its own noise."""
+    place, shift = _draw(key)
+    return (place << 16 | shift) & 0x7FFFFFFF
+
+
 def _round(part: Tensor, noise: Tensor, dtype: torch.dtype) -> None:
     """Move float32 values to neighbours that ``dtype`` holds, by the low 16 bits of ``noise``."""
     noise.bitwise_and_(0xFFFF)
@@ -63,4 +71,4 @@ def _draw(key: tuple[int, ...]) -> tuple[int, int]:
 def _table(device: torch.device) -> Tensor:
     size = _TABLE * (2 if device.type == "cpu" else 17)
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(1 << 16, (size,), generator=generator, dtype=torch.int32).to(device)
+    return send(torch.randint(1 << 16, (size,), generator=generator, dtype=torch.int32), device)

@@ -1,5 +1,6 @@
 """Adafactor with the top singular values of each update cut down, applied inside backward."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,15 +9,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from thalweg._torch._sharding import local
 from thalweg.optim._in_backward import InBackwardOptimizer
-from thalweg.optim._spectral_rule import cut_spectrum_, first_basis, inverse_root, relative
+from thalweg.optim._spectral_batch import Move, move_together
+from thalweg.optim._spectral_rule import (
+    BETA,
+    RARE_SHARE,
+    cut_spectrum_,
+    first_basis,
+    inverse_root,
+    relative,
+)
+from thalweg.optim._spectral_table import move_table
 from thalweg.optim._state import state_dtype
 from thalweg.optim._update import Gradient, StepSize, row_chunks
 
-_BETA = 0.99
-# A table's row moves at less than the full rate if it has less than this share of the gradient.
-_RARE_SHARE = 1 / 4096
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
 # Their weights have three axes, as stacked experts do.
 _CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
 
@@ -41,7 +48,8 @@ class SpectralAdafactor(InBackwardOptimizer):
     stochastically. A tensor whose gradient is not finite on any rank is left alone and counted.
 
     Args:
-        model: Any module, not wrapped in DDP. What is frozen now stays frozen.
+        model: Any module, not wrapped in DDP. It may be sharded already with FSDP2's
+            ``fully_shard``. What is frozen now stays frozen.
         lr: The root mean square of a matrix's step.
         embeddings: Whether to train what lies outside the largest ``nn.ModuleList``: the
             embeddings, the final norm and the head.
@@ -90,19 +98,34 @@ class SpectralAdafactor(InBackwardOptimizer):
             lr_scales=lr_scales,
             reduce="mean",
         )
-        head = getattr(model, "get_output_embeddings", lambda: None)()
-        tables = (m for m in model.modules() if m is head or isinstance(m, _TABLES))
-        self._tables = {id(getattr(module, "weight", None)) for module in tables}
         self._kernels = {id(m.weight) for m in model.modules() if isinstance(m, _CONVOLUTIONS)}
 
-    @torch.no_grad()
+    def _move_together(self, gradients: dict[int, Gradient]) -> list[Tensor | int]:
+        self._reduce_together(gradients)
+        skipped, moves = list[Tensor | int](), []
+        for index, gradient in gradients.items():
+            parameter, shard = self._parameters[index], self._shards[index]
+            if not parameter.numel():
+                continue
+            weights, shape = torch.atleast_1d(local(parameter)), parameter.shape or torch.Size([1])
+            rest = (shard, self.state[parameter], self._step_size(index))
+            if index in self._tables:
+                rows = (
+                    gradient.rows if gradient.reduced else functools.partial(self._mean, gradient)
+                )
+                skipped.append(move_table(weights, rows, shape[0], *rest))
+            else:
+                stacked = len(shape) == 3 and id(parameter) not in self._kernels
+                moves.append(Move(weights, gradient.rows(weights, 0), shape, stacked, *rest))
+        return [*skipped, *move_together(moves)]
+
     def _move(self, index: int, gradient: Gradient) -> None:
         parameter, size = self._parameters[index], self._step_size(index)
         weights, state = torch.atleast_1d(parameter.detach()), self.state[parameter]
         if not weights.numel():
             return
         with torch.autocast(weights.device.type, enabled=False):
-            if id(parameter) in self._tables and weights.ndim == 2:
+            if index in self._tables:
                 moved = self._move_table(weights, gradient, state, size)
             elif weights.ndim == 1:
                 moved = _move_vector(weights, self._mean(gradient, weights, 0), state, size)
@@ -143,7 +166,7 @@ class SpectralAdafactor(InBackwardOptimizer):
         share, whole = _share(state["step"]), True
         column_scale = inverse_root(relative(state["columns"]))
         damping, columns = (
-            _RARE_SHARE * len(weights) * state["columns"].mean(),
+            RARE_SHARE * len(weights) * state["columns"].mean(),
             torch.zeros_like(column_scale),
         )
         for start, rows, values in chunks():
@@ -166,6 +189,9 @@ class SpectralAdafactor(InBackwardOptimizer):
         for state in self.state.values():
             if "basis" in state:
                 state["basis"] = state["basis"].bfloat16()
+            elif state:
+                # A device and a shard keep the count of a vector or a table as a tensor.
+                state["step"] = int(state["step"])
 
     def _progress(self) -> dict[str, Any]:
         return super()._progress() | {"kind": "SpectralAdafactor"}
@@ -173,7 +199,7 @@ class SpectralAdafactor(InBackwardOptimizer):
 
 def _share(step: int) -> float:
     """Return the newest value's share in a moving average that is unbiased from step 1."""
-    return (1 - _BETA) / (1 - math.pow(_BETA, step))
+    return (1 - BETA) / (1 - math.pow(BETA, step))
 
 
 def _move_vector(weights: Tensor, gradient: Tensor, state: dict[str, Any], size: StepSize) -> bool:

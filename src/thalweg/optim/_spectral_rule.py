@@ -5,21 +5,23 @@ import math
 import torch
 from torch import Tensor
 
-RANK = 32
+RANK, BETA = 32, 0.99
+# A table's row moves at less than the full rate if it has less than this share of the gradient.
+RARE_SHARE = 1 / 4096
 # The least level, as a share of the top singular value. The gradient of a few tokens has a low
 # rank, and then the rest of its spectrum is rounding error, which must not be blown up.
-_LEAST_LEVEL = 1e-3
-_TINY = 1e-30
+LEAST_LEVEL = 1e-3
+TINY = 1e-30
 
 
 def inverse_root(squares: Tensor) -> Tensor:
     """Return ``1 / sqrt(squares)``, which is finite at 0."""
-    return squares.clamp(min=_TINY).rsqrt_()
+    return squares.clamp(min=TINY).rsqrt_()
 
 
 def relative(squares: Tensor) -> Tensor:
     """Return mean squares over their own mean."""
-    return squares / squares.mean().clamp(min=_TINY)
+    return squares / squares.mean().clamp(min=TINY)
 
 
 def first_basis(columns: int, like: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ def cut_spectrum_(
     image = gradient @ (column_scale * basis)
     scaled = image * row_scale
     squares, turn = torch.linalg.eigh(scaled.T @ scaled)
-    level = ((energy - squares.sum()) / (columns - rank)).clamp(min=_LEAST_LEVEL**2 * squares[-1])
+    level = ((energy - squares.sum()) / (columns - rank)).clamp(min=LEAST_LEVEL**2 * squares[-1])
     excess = 1 - (level.sqrt() * inverse_root(squares)).clamp(max=1)
     basis = basis @ turn
     gradient.addmm_(image @ (turn * excess), (basis / column_scale).T, alpha=-1)

@@ -1,7 +1,7 @@
-"""Moving one tensor a chunk of rows at a time: its gradient, its rounding, and the sign step."""
+"""Moving one tensor a chunk of rows at a time: its gradient, its decay and its rounding."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -10,35 +10,20 @@ from torch import Tensor
 from thalweg._torch._protocols import DeferredGradient
 from thalweg.optim._rounding import round_into
 
-# Elements updated at once: within the cache on a CPU, few kernel launches elsewhere.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**20, 2**24
-
-
-@dataclass(frozen=True)
-class SparseRows:
-    """An embedding's gradient, as the rows that were looked up. Rows may repeat."""
-
-    rows: Tensor
-    values: Tensor
-
-    def add_rows(self, out: Tensor, start: int) -> None:
-        """Add the rows from ``start`` on to ``out``."""
-        # Rows outside are added as zeros, since selecting them would wait for the device.
-        offsets = self.rows - start
-        places = offsets.clamp(0, len(out) - 1)
-        out.index_add_(0, places, (self.values * (places == offsets)[:, None]).to(out.dtype))
-
-    def is_finite(self) -> Tensor:
-        """Return whether every value is finite."""
-        return self.values.isfinite().all()
+# Elements updated at once: within the cache on a CPU, and enough to hide a launch elsewhere.
+_CPU_CHUNK, _DEVICE_CHUNK = 2**20, 2**22
 
 
 @dataclass(frozen=True)
 class Gradient:
-    """All that is known of one parameter's gradient: a dense term, deferred ones, or nothing."""
+    """All that is known of one parameter's gradient: a dense term, deferred ones, or nothing.
+
+    It is ``reduced`` once it is that of all ranks together.
+    """
 
     dense: Tensor | None
     deferred: list[DeferredGradient]
+    reduced: bool = False
 
     @property
     def exists(self) -> bool:
@@ -82,7 +67,7 @@ class StepSize:
     def moving(self, rows: Tensor, start: int, only_if: Tensor | None = None) -> Iterator[Tensor]:
         """Yield the decayed rows in float32 or wider, and store what the caller makes of them.
 
-        ``only_if`` is a boolean scalar on the device; where it is false, nothing moves.
+        ``only_if`` is a boolean on the device; where it is false, nothing moves.
         """
         half = rows.element_size() < 4
         moved = rows.float() if half else rows if only_if is None else rows.clone()
@@ -97,34 +82,14 @@ class StepSize:
             rows.copy_(moved)
 
 
-def row_chunks(weights: Tensor) -> Iterator[tuple[int, Tensor]]:
-    """Yield as many rows at a time as are updated at once, after the number of the first."""
+def chunk_size(weights: Tensor) -> int:
+    """Return how many elements are updated at once."""
+    return _CPU_CHUNK if weights.is_cpu else _DEVICE_CHUNK
+
+
+def row_chunks(weights: Tensor, size: int | None = None) -> Iterator[tuple[int, Tensor]]:
+    """Yield ``size`` rows at a time, or a chunk's worth, after the number of the first."""
     if weights.numel():
-        size = max(1, (_CPU_CHUNK if weights.is_cpu else _DEVICE_CHUNK) // weights[0].numel())
+        size = size or max(1, chunk_size(weights) // weights[0].numel())
         for start in range(0, len(weights), size):
             yield start, weights[start : start + size]
-
-
-@torch.no_grad()
-def sign_step(
-    parameter: Tensor,
-    gradient: Gradient,
-    size: StepSize,
-    *,
-    reduce: Callable[[Tensor], Tensor] | None = None,
-    only_if: Tensor | None = None,
-) -> None:
-    """Apply ``w <- (1 - lr * weight_decay) * w - lr * sign(g)``, a chunk of rows at a time.
-
-    Args:
-        parameter: Changed in place.
-        gradient: Its terms are summed before the sign is taken.
-        size: The learning rate, the decay and the seed of the rounding.
-        reduce: Turns this rank's gradient into the one that all ranks agree on.
-        only_if: A boolean scalar on the device; where it is false, nothing moves.
-    """
-    for start, rows in row_chunks(torch.atleast_1d(parameter.detach())):
-        values = gradient.rows(rows, start)
-        signs = (values if reduce is None else reduce(values)).sign()
-        with size.moving(rows, start, only_if) as moved:
-            moved.sub_(signs, alpha=size.lr)

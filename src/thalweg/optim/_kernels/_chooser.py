@@ -1,0 +1,73 @@
+"""Choosing the fused passes, where they were seen to equal the plain ones on this device."""
+
+import functools
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from thalweg._torch._devices import KERNEL_DEVICES, agrees, close, sample
+from thalweg.optim._kernels import _plain
+from thalweg.optim._spectral_rule import RANK
+from thalweg.optim._update import StepSize
+
+# No multiples of a tile, so that the edges are tried.
+_ROWS, _COLUMNS = 208, 144
+
+
+def passes_for(weights: Tensor) -> Any:
+    """Return the module of passes for these weights: ``_fused``, or else ``_plain``."""
+    if weights.device.type not in KERNEL_DEVICES or weights.dtype == torch.float64:
+        return _plain
+    return _checked(weights.device, weights.dtype)
+
+
+@functools.cache
+def _checked(device: torch.device, dtype: torch.dtype) -> Any:
+    if importlib.util.find_spec("triton") is None:
+        return _plain
+    like = torch.empty(0, device=device, dtype=dtype)
+    if agrees("The fused update", device, lambda: _same(_import_fused(), like)):
+        return _import_fused()
+    return _plain
+
+
+def _import_fused() -> Any:
+    from thalweg.optim._kernels import _fused
+
+    return _fused
+
+
+def _same(fused: Any, like: Tensor) -> bool:
+    gradient = sample(2, _ROWS, _COLUMNS, like=like)
+    for turned in (gradient, gradient.mT):
+        pairs = zip(_results(fused, turned), _results(_plain, turned), strict=True)
+        # The plain products may be TF32's, and 16-bit weights are rounded with other noise.
+        if not all(close(a, b, 2e-2 if b.itemsize < 4 else 2e-3) for a, b in pairs):
+            return False
+    # Steps far below the spacing must add up, and a NaN must hold its matrix still.
+    weights, factor = torch.ones_like(gradient), like.new_tensor([1, torch.nan]).float()
+    fused.step_(weights, gradient.abs(), None, None, factor, StepSize(2e-4, 0.0, (0,)), 0)
+    moved, still = (1 - weights.float()).mean((1, 2)).tolist()
+    return abs(moved - 2e-4) < 3e-5 and still == 0
+
+
+def _results(passes: Any, gradient: Tensor) -> list[Tensor]:
+    """Return what each pass makes of a gradient."""
+    (count, height, width), like = gradient.shape, gradient.new_empty(0, dtype=torch.float32)
+    scales = sample(count, height, like=like), sample(count, width, like=like)
+    cut = sample(count, height, RANK, like=like) / RANK, sample(count, width, RANK, like=like)
+    rows, energy = like.new_zeros(2, passes.parts(width), count, height)
+    columns = like.new_zeros(passes.parts(height), count, width)
+    image = like.new_zeros(passes.parts(width, product=True), count, height, RANK)
+    passes.square_sums_(gradient, scales[1], rows, columns)
+    passes.project_(gradient, *scales, cut[1], image, energy)
+    weights = gradient.flip(0)
+    passes.step_(weights, gradient, scales, cut, like.new_ones(count), StepSize(0.5, 0.5, (0,)), 0)
+    square = torch.eye(RANK, device=like.device) / 2 + sample(count, RANK, RANK, like=like) / 64
+    return [
+        *(part.sum(0) for part in (rows, columns, image, energy)),
+        weights,
+        passes.polar(square),
+    ]
