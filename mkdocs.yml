@@ -57,6 +57,7 @@ nav:
   - Guides:
       - Installing: install.md
       - Fine-tuning: finetune.md
+      - Will it fit?: fit.md
       - Training data: data.md
       - Models: models.md
       - Several machines: machines.md

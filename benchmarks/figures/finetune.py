@@ -16,6 +16,14 @@ ARMS = {
     "trl64": "LoRA in TRL, rank 64",
     "trl8": "LoRA in TRL, rank 8",
 }
+_PAIRS = {
+    "maths": "SmolLM2-135M, GSM8K",
+    "extraction": "SmolLM2-135M, 60 rows of extraction",
+    "chats": "SmolLM2-360M, chats (not used for calibration)",
+    "prose": "distilgpt2, Spanish prose",
+    "small-maths": "the small model, GSM8K",
+    "small-prose": "the small model, Spanish prose (not used for calibration)",
+}
 _TUNED = ("spectral", "layerwise", "adamw", "lora64", "lora8")
 
 
@@ -106,6 +114,66 @@ def long_run() -> str:
     return block(parts["spectral"].caption(beside=[parts["adamw"]]), table(rows))
 
 
+def automatic_rate() -> str:
+    """The loss under ``--lr auto``, beside that of the best learning rate tried."""
+    parts, rows = {pair: load("finetune_auto", pair) for pair in _PAIRS}, []
+    for pair, saved in parts.items():
+        auto = next(run for run in saved["rows"] if run["auto"])
+        best = min(saved["rows"], key=lambda run: run["loss"])
+        trials = f"{auto['trials']} × {auto['trial steps']} steps" if auto["trials"] else "none"
+        rows.append(
+            {"model and data": _PAIRS[pair], "steps": auto["steps"], "trials": trials}
+            | {"automatic: loss (rate)": f"{auto['loss']:.3f} ({auto['lr']:g})"}
+            | {"tuned: loss (rate)": f"{best['loss']:.3f} ({best['lr']:g})"}
+            | {"gap": f"{auto['loss'] - best['loss']:.3f}"}
+        )
+    first = parts["maths"]
+    first.command = "python benchmarks/finetune_auto.py"
+    return block(first.caption(), table(rows))
+
+
+def replay() -> str:
+    """The task's loss and the everyday answers, with and without replay."""
+    saved = load("finetune_replay", "extraction")
+    rows = [
+        {
+            "`--replay`": f"{row['replay']:g}",
+            "held-out loss": f"{row['before']:.3f} to {row['after']:.3f}",
+        }
+        | {"everyday answers that changed outright": f"{row['changed']} of 6"}
+        | {"words shared with the source's answers": f"{row['similarity']:.0%}"}
+        for row in saved["rows"]
+    ]
+    return block(saved.caption(), table(rows))
+
+
+def streamed() -> str:
+    """The 1.7B model, streamed and resident."""
+    saved = load("finetune_streamed", "large")
+    resident = saved.named()["auto"]
+    rows = [
+        {"`--memory`": row[""], "strategy": row["strategy"], "peak MiB": row["peak MiB"]}
+        | {"layers recomputed": row["recomputed_layers"]}
+        | {"tokens/s ÷ resident": f"{row['tokens_per_second'] / resident['tokens_per_second']:.2f}"}
+        | {"held-out loss": f"{row['eval_loss_before']:.3f} to {row['eval_loss_after']:.3f}"}
+        for row in saved["rows"]
+    ]
+    setting = (
+        f"The weights are {resident['weights MiB']:,} MiB, and {resident['differing weights']:,} "
+        "of them differ between the two results."
+    )
+    return block(saved.caption(setting), table(rows))
+
+
+def streamed_depth() -> str:
+    """The peak of a streamed run, as the model grows."""
+    saved = load("finetune_streamed", "depth")
+    rows = [
+        {"layers": r[""]} | {k: r[k] for k in ("weights MiB", "peak MiB")} for r in saved["rows"]
+    ]
+    return block(saved.caption(), table(rows))
+
+
 def memory_over_forward(weights: str) -> float:
     """The whole command's peak under ``--memory lean``, over that of a forward pass."""
     row = load("finetune_memory", "lean").named()[weights]
@@ -129,15 +197,9 @@ def lean() -> str:
     return block(saved.caption(), table(rows))
 
 
-def defaults() -> str:
-    """Runs with the automatic learning rate on another model."""
-    saved = load("finetune_defaults", "defaults")
-    return block(saved.caption(), table(saved["rows"]))
-
-
 def voting() -> str:
     """What is lost by voting."""
-    rows = (saved := load("finetune_defaults", "voting"))["rows"]
+    rows = (saved := load("finetune_voting", "voting"))["rows"]
     shares = [row | {"its fall ÷ one process's": _fall(row) / _fall(rows[0])} for row in rows]
     return block(saved.caption(), table(shares))
 
@@ -168,3 +230,19 @@ def _tried(runs: list[dict[str, Any]]) -> str:
 def _fall(row: dict[str, str]) -> float:
     before, after = map(float, row["held-out loss"].split(" to "))
     return before - after
+
+
+def fit() -> str:
+    """The planner's table, in docs/fit.md."""
+    rows: dict[str, dict[str, str]] = {}
+    for plan in load("finetune_fit", "cards")["rows"]:
+        row = rows.setdefault(plan["model"], {"model": plan["model"], "weights": "", "disk": ""})
+        cards = f"{plan['processes']} × " if plan["processes"] > 1 else ""
+        cell = "does not fit"
+        if plan["strategy"]:
+            recomputed = ", checkpointing" if plan["recomputed_layers"] else ""
+            cell = f"{plan['strategy']}{recomputed}: {plan['memory_bytes'] / 2**30:.0f} GiB"
+            row["weights"] = f"{plan['weight_bytes'] / 2**30:.0f} GiB"
+            row["disk"] = f"{plan['disk_bytes'] / 2**30:.0f} GiB"
+        row[f"{cards}{plan['GiB']} GiB"] = cell
+    return block(table(rows.values()))

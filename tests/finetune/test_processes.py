@@ -7,7 +7,6 @@ import pytest
 from tests import processes, tiny
 from thalweg.finetune import finetune
 from thalweg.finetune._config import OPTIMIZERS
-from thalweg.finetune._optimizers._specs import SPECS
 
 
 def test_every_optimizer_shares_the_batch_and_resumes_exactly(llama, rows_file, tmp_path):
@@ -22,19 +21,15 @@ def test_every_optimizer_shares_the_batch_and_resumes_exactly(llama, rows_file, 
         assert shared["eval_loss_after"] < shared["eval_loss_before"]
         losses = [[line["loss"] for line in processes.metrics(run)] for run in (one, two)]
         apart = tiny.share_apart(tiny.saved_weights(one), tiny.saved_weights(two), 1e-5)
-        if SPECS[optimizer].reduction == "vote":
-            assert losses[0][0] == pytest.approx(losses[1][0], rel=1e-5)
-            assert apart > 0.1
-        else:
-            assert losses[0] == pytest.approx(losses[1], rel=1e-4)
-            assert apart < 1e-3
-    with pytest.raises(ValueError, match="processes 2, not 1"):
-        finetune(llama, rows_file, out=two, optimizer=optimizer, batch_size=5)
+        assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+        assert apart < 1e-3
+    assert finetune(llama, rows_file, out=two, optimizer=optimizer, batch_size=5) == shared
 
 
 def test_the_command_speaks_once_and_a_tie_moves_nothing(model_folder, rows_file, tmp_path):
     model, out = model_folder(), tmp_path / "out"
     flags = ("--out", out, "--max-steps", 1, "--lr", 0.01, "--optimizer", "layerwise", "--json")
+    flags += ("--reduce", "vote")
     done = processes.succeed(
         "-m", "thalweg", "finetune", model, rows_file, *flags, ranks=2, cold=True
     )
@@ -43,6 +38,9 @@ def test_the_command_speaks_once_and_a_tie_moves_nothing(model_folder, rows_file
     name = "model.layers.1.mlp.up_proj.weight"
     still = tiny.saved_weights(model)[name] == tiny.saved_weights(out)[name]
     assert 0.05 < still.float().mean() < 0.6
+    options = {"max_steps": 1, "lr": 0.01, "optimizer": "layerwise", "reduce": "vote"}
+    with pytest.raises(ValueError, match="processes 2, not 1"):
+        finetune(model, rows_file, out=out, **options)
 
 
 def test_bad_input_ends_every_process_with_one_message(llama, tmp_path):

@@ -68,7 +68,8 @@ def _pairs(data: dict[str, Any]) -> str | None:
 def _print_preview(found: dict[str, Any]) -> None:
     skipped = ", ".join(f"{count:,} ({reason})" for reason, count in found["skipped"].items())
     steps = "as many as the time allows" if found["steps"] is None else f"{found['steps']:,}"
-    growth = f" to {found['largest_batch']}" * (found["largest_batch"] > found["batch_size"])
+    growth = f" to {found['largest_batch']}" if found["largest_batch"] > found["batch_size"] else ""
+    on_cpu = found["device"] == "cpu"
     print_fields(
         {
             "Format": found["format"],
@@ -78,13 +79,15 @@ def _print_preview(found: dict[str, Any]) -> None:
             "Skipped": skipped or "none",
             "Cut short": f"{found['cut']:,}" if found["cut"] else "none",
             "Tokens": f"{found['tokens']:,}, of which {found['trained_tokens']:,} are trained",
-            "Steps": f"{steps}, with a batch of {found['batch_size']}{growth}",
+            "Steps": f"{steps}, with a batch of {found['batch_size']}{growth} and about "
+            f"{found['tokens_per_step']:,} tokens",
             "Optimizer": found["optimizer"],
             "Placement": f"{found['strategy']}, with {found['weight_dtype']} weights and up to "
             f"{found['recomputed_layers']} layers recomputed",
-            "Disk": f"about {_mib(found['disk_bytes'])}",
-            "Peak memory": f"about {_mib(found['memory_bytes'])}; "
+            "Peak memory" if on_cpu else "Device memory": f"about {_mib(found['memory_bytes'])}; "
             f"the weights are {_mib(found['weight_bytes'])}",
+            "Host memory": None if on_cpu else f"about {_mib(found['host_memory_bytes'])}",
+            "Disk": f"about {_mib(found['disk_bytes'])}",
         }
     )
     for number, example in enumerate(found["examples"], 1):
@@ -104,6 +107,7 @@ def _print_preview(found: dict[str, Any]) -> None:
 
 def _print_record(record: dict[str, Any], out: Path) -> None:
     from thalweg.finetune._output._record import describe_accuracy
+    from thalweg.finetune._train._verdict import verdict
 
     def change(name: str) -> str:
         before, after = record[f"{name}_before"], record[f"{name}_after"]
@@ -112,13 +116,18 @@ def _print_record(record: dict[str, Any], out: Path) -> None:
         ending = "not finite" if after is None else f"{after:.4f}"
         return f"{before:.4f} before, {ending} after"
 
-    whole = " for the whole process" * (record["settings"]["device"] == "cpu")
+    whole = " for the whole process" if record["settings"]["device"] == "cpu" else ""
+    # A run that an earlier release finished has neither.
+    chat, judged = record.get("chat"), "eval_change_interval" in record
     print_fields(
         {
             "Pairs": _pairs(record["data"]),
             "Held-out loss": change("eval_loss"),
+            "Verdict": verdict(record)[0] if judged else None,
             "Pair accuracy": describe_accuracy(record),
             "General loss": change("general_loss"),
+            "Everyday chat": chat
+            and f"{chat['changed']} of {len(chat['answers'])} answers changed outright",
             "Peak memory": f"{_mib(record['peak_memory_bytes'])}{whole}; "
             f"the weights are {_mib(record['weight_bytes'])}",
             "Time": f"{record['seconds']:,.0f} s, {record['steps']:,} steps, "

@@ -54,7 +54,7 @@ def describe_training(recent: deque[dict[str, Any]]) -> str:
     seconds = sum(step["seconds"] for step in recent)
     parts = [
         f"step {last['step']}",
-        f"loss {sum(losses) / len(losses):.3f}" if losses else "loss not finite",
+        f"smoothed loss {sum(losses) / len(losses):.3f}" if losses else "loss not finite",
         f"{sum(step['tokens'] for step in recent) / max(seconds, 1e-9):,.0f} tokens/s",
         f"{last['peak_memory_bytes'] / 2**20:,.0f} MiB",
     ]

@@ -28,7 +28,7 @@ def finetune(
         out: The folder for the checkpoint and the result.
         on_step: Called on the first process after each step, with its ``step``, ``loss``, ``lr``,
             ``batch_size``, ``tokens`` and ``seconds``, the share ``done`` and
-            ``peak_memory_bytes``.
+            ``peak_memory_bytes``; after a validation, also its ``eval_loss``.
         **options: The flags of ``thalweg finetune``, spelled with ``_``, such as ``epochs=2``,
             ``memory="8GiB"`` or ``embeddings=False``. ``inspect.signature`` lists them all.
 
@@ -52,13 +52,15 @@ def finetune(
 def preview(model: PathLike, data: PathLike | None = None, **options: Any) -> dict[str, Any]:
     """Return what :func:`finetune` would train on, with no weights loaded and nothing written.
 
-    It takes the same options.
+    It takes the same options. With ``memory`` as a size, ``device`` may be one that this machine
+    lacks, such as ``cuda``.
 
     Returns:
         ``format``; ``rows`` (usable, before the held-out split), of which ``train_rows`` and
         ``eval_rows``; ``skipped`` (a count for each reason) and ``cut``; ``tokens`` and
         ``trained_tokens``; ``optimizer``, ``max_length``, ``batch_size``, ``largest_batch``,
-        ``tokens_per_step`` and ``steps`` (None with ``minutes``); the placement, as ``strategy``,
+        ``tokens_per_step`` and ``steps`` (None with ``minutes``); the placement, as ``device``,
+        ``strategy``,
         ``micro_batch_size``, ``recomputed_layers``, ``weight_dtype`` and ``product_dtype``;
         ``weight_bytes``, ``memory_budget_bytes``, and the forecasts ``memory_bytes``,
         ``host_memory_bytes`` and ``disk_bytes``; and ``examples``, the first five rows, each with

@@ -8,6 +8,7 @@ import torch
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._prepare import Prepared
 from thalweg.finetune._model._load import ModelInfo, load_model
+from thalweg.finetune._model._mapped import hollow_model, load_into_file
 from thalweg.finetune._model._tokens import separate_untrained_tokens
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._output._identity import weights_hash
@@ -17,36 +18,58 @@ from thalweg.finetune._planner._recipe import Recipe
 from thalweg.finetune._strategies._base import Strategy
 from thalweg.finetune._strategies._distributed import DistContext, world_size
 from thalweg.finetune._strategies._resident import Resident
+from thalweg.finetune._strategies._sharded import Sharded
+from thalweg.finetune._strategies._streamed import Streamed
 
-_STRATEGIES = {"resident": Resident}
+_STRATEGIES = {"resident": Resident, "streamed": Streamed, "sharded": Sharded}
 
 
 def resolve(
     config: FinetuneConfig, info: ModelInfo, data: Prepared, hardware: Hardware
 ) -> tuple[Recipe, Placement]:
     """Return what the run does, and how it does that here."""
-    recipe = Recipe.of(config, data.train, world_size())
+    weights = sum(parameter.numel() for parameter in info.skeleton.parameters())
+    recipe = Recipe.of(config, data.train, world_size(), weights)
     return recipe, Placement.choose(recipe.config, hardware, recipe.workload(info, world_size()))
 
 
 def load_source(
-    config: FinetuneConfig,
+    placement: Placement,
     info: ModelInfo,
     data: Prepared,
     device: torch.device,
     version: int,
+    dist: DistContext,
     notify: Notices,
+    held: contextlib.ExitStack,
 ) -> tuple[Any, str]:
     """Return the model as a plan of this version begins with it, and the source weights' hash."""
-    model = load_model(config, info, device, notify, towers=version == 1)
-    source = weights_hash(model, version)
-    if version > 1:
-        separate_untrained_tokens(model, info.tokenizer, data.trained_ids(), notify)
-    return model, source
+    config, towers, models = placement.config, version == 1, []
+
+    def load() -> tuple[str, torch.dtype]:
+        if placement.in_file:
+            model = load_into_file(config, info, notify, held, towers=towers)
+        else:
+            place = torch.device("cpu") if placement.moves_layers else device
+            model = load_model(config, info, place, notify, towers=towers)
+        source = weights_hash(model, version)
+        if version > 1:
+            separate_untrained_tokens(model, info.tokenizer, data.trained_ids(), notify)
+        models.append(model)
+        return source, model.dtype
+
+    # To be sharded, the weights are loaded by the first process alone.
+    source, dtype = dist.run_on_main(load) if placement.strategy == "sharded" else load()
+    return models.pop() if models else hollow_model(config, info, dtype, towers=towers), source
 
 
 def build_strategy(
-    model: Any, placement: Placement, dist: DistContext, notify: Notices, held: contextlib.ExitStack
+    model: Any,
+    device: torch.device,
+    placement: Placement,
+    dist: DistContext,
+    notify: Notices,
+    held: contextlib.ExitStack,
 ) -> Strategy:
     """Return the strategy for a loaded model. ``held`` undoes its hooks when the run ends."""
-    return _STRATEGIES[placement.strategy](model, placement, dist, notify, held)
+    return _STRATEGIES[placement.strategy](model, device, placement, dist, notify, held)

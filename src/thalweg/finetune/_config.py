@@ -26,6 +26,7 @@ _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "aut
 # Enough for every row of the demo, so that none is cut.
 _DEMO_LENGTH = 128
 _FOR_PAIRS = ("beta", "margin", "plain_dpo")
+_VOTERS = ("layerwise", "absignsgd")
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)(b?)", re.IGNORECASE)
 
 
@@ -58,7 +59,26 @@ class FinetuneConfig:
         auto=str,
         resume="free",
     )
-    lr: float | None = _option("The peak learning rate.", "RATE", auto=float, positive=True)
+    strategy: str | None = _option(
+        "Where the weights are: resident, streamed or sharded. auto goes by --memory.",
+        "NAME",
+        auto=str,
+        choices=("resident", "streamed", "sharded"),
+        resume="free",
+    )
+    lr: float | None = _option(
+        "The peak learning rate. auto tries a few on your data.", "RATE", auto=float, positive=True
+    )
+    lr_scheduler: str = _option(
+        "linear, cosine, wsd or constant.",
+        "NAME",
+        "linear",
+        choices=("linear", "cosine", "wsd", "constant"),
+    )
+    warmup: float = _option(
+        "The warm-up, in steps or, below 1, as a share of the run.", "X", 0.03, positive=False
+    )
+    weight_decay: float = _option("Decoupled weight decay.", "X", 0.0, positive=False)
     epochs: float | None = _option("Passes over the data. [default: 1]", "N", positive=True)
     max_steps: int | None = _option("Steps, in place of --epochs.", "N", least=1)
     minutes: float | None = _option("Training time, in place of --epochs.", "N", positive=True)
@@ -86,6 +106,30 @@ class FinetuneConfig:
     )
     eval_rows: int | None = _option(
         "Rows to hold out; 0 for none. [default: 2%, from 4 to 256]", "N", least=0
+    )
+    eval_every: int | None = _option(
+        "Steps between validations. [default: about ten in a run]", "STEPS", least=1
+    )
+    keep: str | None = _option(
+        "The weights to keep: best or last. auto is the last, unless others were clearly better.",
+        "NAME",
+        auto=str,
+        choices=("best", "last"),
+    )
+    patience: int | None = _option(
+        "Stop early after this many validations in a row without a new best.", "N", least=1
+    )
+    replay: float = _option(
+        "The share of rows that are the source model's own answers, against forgetting.",
+        "SHARE",
+        0.0,
+        positive=False,
+    )
+    reduce: str = _option(
+        "How processes combine gradients: mean, or for the sign optimizers vote.",
+        "NAME",
+        "mean",
+        choices=("mean", "vote"),
     )
     embeddings: bool = _option("Train the embeddings, final norm and head.", default=True)
     order: str = _option(
@@ -130,7 +174,11 @@ class FinetuneConfig:
         resume="content",
     )
     samples: int = _option(
-        "Held-out prompts to answer in the report.", "N", 3, least=0, resume="free"
+        "Held-out prompts to answer in the report; 0 also leaves out the chat check.",
+        "N",
+        3,
+        least=0,
+        resume="free",
     )
     demo: bool = _option("Train on this Python's docstrings.", default=False)
     force: bool = _option("Start afresh in a folder in use.", default=False, resume="free")
@@ -179,6 +227,8 @@ class FinetuneConfig:
             raise InputError("Give either DATA (a file or a folder) or --demo.")
         if self.text_column and (self.prompt_column or self.completion_column):
             raise InputError("Give --text-column, or --prompt-column and --completion-column.")
+        if self.replay >= 1:
+            raise InputError(f"--replay is a share of the rows, below 1; got {self.replay}.")
         if self.plain_dpo and self.is_given("margin"):
             raise InputError("--margin is for unsafe answers, and --plain-dpo knows of none.")
 
@@ -211,6 +261,8 @@ class FinetuneConfig:
             for name in own:
                 if optimizer not in used and self.is_given(name):
                     raise InputError(f"{flag(name)} is for --optimizer {optimizer}.")
+        if self.reduce == "vote" and used.isdisjoint(_VOTERS):
+            raise InputError(f"--reduce vote is for --optimizer {' or '.join(_VOTERS)}.")
         if self.eval_data and self.eval_rows == 0:
             raise InputError("--eval-rows 0 would leave --eval-data unused. Give one of them.")
 
@@ -273,6 +325,9 @@ def _check_ramp(values: dict[str, Any]) -> None:
                 raise InputError(
                     f"--plan sets the batches and the run's length: drop {flag(name)}."
                 )
+        for name in ("lr_scheduler", "warmup"):
+            if values[name] != FIELDS[name].default:
+                raise InputError(f"--plan sets the learning rate's course: drop {flag(name)}.")
     if values["seesaw"] and values["minutes"] is not None:
         raise InputError("--seesaw plans ahead, so give --epochs or --max-steps for --minutes.")
     if values["max_batch_size"] is not None and not values["seesaw"]:

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from thalweg._io import write_json
@@ -31,7 +32,7 @@ from thalweg.finetune._output._identity import differences, identity_of, templat
 from thalweg.finetune._output._record import build_record, concerns, why_ruined
 from thalweg.finetune._output._report import write_report
 from thalweg.finetune._output._result import check_room
-from thalweg.finetune._planner._hardware import Hardware
+from thalweg.finetune._planner._hardware import Hardware, is_present
 from thalweg.finetune._planner._placement import Placement
 from thalweg.finetune._planner._recipe import Recipe, check_batch
 from thalweg.finetune._strategies._base import Strategy
@@ -41,9 +42,12 @@ from thalweg.finetune._strategies._distributed import (
     local_rank,
     world_size,
 )
+from thalweg.finetune._train._chat import replay_rows
 from thalweg.finetune._train._evaluation import Evaluator
 from thalweg.finetune._train._preference import score_reference
+from thalweg.finetune._train._rate_search import find_rate, plan_search
 from thalweg.finetune._train._trainer import Callback, Trainer, guess_steps
+from thalweg.finetune._train._validation import Validator, plan_validation, spread
 from thalweg.preference._census import describe_counts
 
 Plan = dict[str, Any]
@@ -63,7 +67,7 @@ def run(config: FinetuneConfig, on_step: Callback | None) -> dict[str, Any]:
 def dry_run(config: FinetuneConfig) -> dict[str, Any]:
     """Return what a run would train on and what it would take. No weights are loaded."""
     config = dataclasses.replace(config, optimizer=config.optimizer or DEFAULT_OPTIMIZER)
-    notify, device = Notices(), choose_device(config.device, local_rank())
+    notify, device = Notices(), _planned_device(config)
     config.refuse_ignored()
     with tempfile.TemporaryDirectory(prefix="thalweg-") as scratch:
         inputs, info = _inspect(config, Path(scratch), notify)
@@ -81,8 +85,20 @@ def dry_run(config: FinetuneConfig) -> dict[str, Any]:
     examples = described.pop("examples")
     described |= {"optimizer": config.optimizer, "steps": recipe.steps}
     described |= {"batch_size": recipe.batch_size, "largest_batch": recipe.largest_batch}
-    described |= {"tokens_per_step": recipe.tokens_per_step}
+    described |= {"tokens_per_step": recipe.tokens_per_step, "device": str(device)}
     return described | placement.describe() | {"examples": examples}
+
+
+def _planned_device(config: FinetuneConfig) -> torch.device:
+    """Return the device of a dry run, which this machine may lack if its memory is given."""
+    kind = (config.device or "").partition(":")[0]
+    if kind not in ("cuda", "mps", "xpu") or is_present(torch.device(kind)):
+        return choose_device(config.device, local_rank())
+    if config.memory_bytes is None:
+        raise InputError(
+            f"There is no {kind} device here. To plan for one, give --memory its size."
+        )
+    return torch.device(kind)
 
 
 def _inspect(config: FinetuneConfig, scratch: Path, notify: Notices) -> tuple[Inputs, ModelInfo]:
@@ -144,6 +160,9 @@ class _Run:
         inputs, folder = self.inputs, self.folder
         config.refuse_ignored()
         folder.open_draft(inputs.data, force=config.force)
+        chats = bool(self.info.tokenizer.chat_template) and config.chat_template is None
+        if config.replay and not chats:
+            raise InputError("--replay needs a chat model, with its own chat template.")
         LOG.info("Reading %s", config.data or "the docstrings of this Python")
         data = prepare(
             config, self.info, (inputs.train, inputs.held_out), folder.draft, self.notify
@@ -151,7 +170,7 @@ class _Run:
         save_prepared(data, folder.draft)
         if "pairs" in data.summary:
             LOG.info("Pairs: %s", describe_counts(data.summary["pairs"]))
-        plan = folder.new_plan() | {"identity": identity, "data": data.summary}
+        plan = folder.new_plan() | {"identity": identity, "data": data.summary, "chats": chats}
         return plan | {"chat_template": self.info.tokenizer.chat_template}
 
     def train(self, plan: Plan, on_step: Callback | None) -> dict[str, Any]:
@@ -170,40 +189,84 @@ class _Run:
         config = dataclasses.replace(
             self.config, optimizer=plan["identity"]["optimizer"], **plan.get("settled", {})
         )
+        if plan["version"] == 1 and spec_of(config).takes_signs:
+            config = dataclasses.replace(config, reduce="vote")
         data = load_prepared(place, plan["data"])
         recipe, placement = resolve(config, self.info, data, self._hardware())
         strategy = self._build(plan, placement, data, place, held)
         if not resuming:
             self._begin(plan, recipe, data, strategy)
             data = load_prepared(folder.work, plan["data"])
-        config = dataclasses.replace(recipe.config, **plan["settled"])
         recipe = dataclasses.replace(
-            recipe, config=config, rows=data.train, version=plan["version"]
+            recipe,
+            config=dataclasses.replace(recipe.config, **plan["settled"]),
+            rows=data.train,
+            version=plan["version"],
+            replay=list(map(np.array, plan.get("replay", []))),
         )
-
         strategy.start(recipe, fresh=not resuming)
         state = strategy.restore(folder.state) if resuming else TrainerState()
         resumed_from = state.step if resuming else None
         state.notices = self.notify.carry_on(state.notices)
         folder.follow(plan)
         dist.run_on_main(lambda: folder.metrics.rewind(state.step))
+        if plan.get("lr_search") and plan["lr_search"]["best"] is None:
+            if not resuming:
+                strategy.save(folder.state, state)
+            recipe = self._with_rate_found(plan, recipe, data, strategy)
+
         self._announce(plan, recipe, strategy.placement, resumed_from)
         callbacks: list[Callback] = [folder.metrics, *filter(None, [on_step])]
+        validator = self._validator(plan, recipe, data, strategy, state)
         trainer = Trainer(
-            strategy, recipe, plan["steps"], state, dist, folder, callbacks, self.began
+            strategy, recipe, plan["steps"], state, dist, folder, callbacks, self.began, validator
         )
         trainer.train()
-        strategy.finish()
+        return self._finish(plan, trainer, data) | {"resumed_from": resumed_from}
 
+    def _with_rate_found(
+        self, plan: Plan, recipe: Recipe, data: Prepared, strategy: Strategy
+    ) -> Recipe:
+        def store() -> None:
+            self.dist.run_on_main(lambda: write_json(self.folder.plan, plan))
+
+        run = (strategy, recipe, data.held_out, self.dist, self.folder)
+        plan["settled"]["lr"] = lr = find_rate(plan["lr_search"], *run, store)
+        store()
+        return dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, lr=lr))
+
+    def _validator(
+        self, plan: Plan, recipe: Recipe, data: Prepared, strategy: Strategy, state: TrainerState
+    ) -> Validator | None:
+        if (planned := plan.get("validation")) is None:
+            return None
+        rows = spread(data.held_out, planned["rows"])
+        found = Validator(strategy, recipe, rows, planned["every"], state, self.dist, self.folder)
+        found.start(plan["before"]["eval_loss"] if len(rows) == len(data.held_out) else None)
+        return found
+
+    def _finish(self, plan: Plan, trainer: Trainer, data: Prepared) -> dict[str, Any]:
+        """Score and export the weights that are kept, and return the record."""
+        strategy, recipe, state = trainer.strategy, trainer.recipe, trainer.state
+        kept = state.step if trainer.validator is None else trainer.validator.restore_kept()
+        strategy.finish()
         LOG.info("Scoring and saving the result")
-        evaluator = Evaluator(self.info, data, config, self.notify)
-        after = evaluator.score(strategy, trained=True)
+        evaluator, before = Evaluator(self.info, data, recipe.config, self.notify), plan["before"]
+        after = evaluator.score(strategy, trained=True, chats=bool(before.get("chat")))
         self._refuse_ruined(plan, after)
-        strategy.export(folder.result)
+        strategy.export(self.folder.result)
+        if not state.validations and len(data.held_out):
+            state.validations = [
+                {"step": step, "eval_loss": scores["eval_loss"], "rows": len(data.held_out)}
+                for step, scores in ((0, before), (state.step, after))
+            ]
+        # Under version 1, a file of this name in the folder is the user's.
+        if plan["version"] > 1:
+            self.dist.run_on_main(lambda: self.folder.metrics.write_validations(state.validations))
         trainer.update_totals()
         record = build_record(plan, recipe, strategy.placement, state, after, evaluator.cases)
         record["settings"]["device"] = str(self.device)
-        return record | {"resumed_from": resumed_from}
+        return record | evaluator.compare(before, after) | {"kept_step": kept}
 
     def _hardware(self) -> Hardware:
         """Return the least machine among the processes, so that all place their weights alike."""
@@ -223,9 +286,8 @@ class _Run:
         placement.check_fits()
         self.dist.run_on_main(lambda: folder.check_disk(placement.disk_bytes))
         LOG.info("Loading %s", config.model)
-        model, source = load_source(
-            config, self.info, data, self.device, plan["version"], self.notify
-        )
+        run = (self.dist, self.notify, held)
+        model, source = load_source(placement, self.info, data, self.device, plan["version"], *run)
         if plan.setdefault("source_weights", source) != source:
             raise InputError(
                 f"{config.model}: its weights are not those that the run in {folder.path} began "
@@ -236,7 +298,7 @@ class _Run:
         result = place / folder.result.name
         self.dist.run_on_main(lambda: write_side_files(result, model, tokenizer, stops, config))
         self.dist.run_on_main(lambda: check_room(folder.path, result, plan.get("replaces", {})))
-        return build_strategy(model, placement, self.dist, self.notify, held)
+        return build_strategy(model, self.device, placement, *run)
 
     def _begin(self, plan: Plan, recipe: Recipe, data: Prepared, strategy: Strategy) -> None:
         """Score the untrained model, complete the plan, and make the draft the run."""
@@ -246,12 +308,20 @@ class _Run:
             score_reference(strategy, recipe, data.held_out)
             self.dist.run_on_main(lambda: save_prepared(data, self.folder.draft))
         evaluator = Evaluator(self.info, data, recipe.config, self.notify)
-        before = evaluator.score(strategy, trained=False)
+        before = evaluator.score(strategy, trained=False, chats=plan["chats"])
         steps = recipe.steps or guess_steps(strategy, recipe, self.dist.size)
+        steps = self.dist.run_on_main(lambda: steps)
+        rest = {"steps": steps, "before": before, "replay": []}
+        rest["validation"] = plan_validation(recipe, data.held_out, steps)
+        if wanted := recipe.replay_count(steps):
+            LOG.info("Generating the source model's answers for --replay")
+            rest["replay"] = replay_rows(strategy, self.info, data.summary["stop_ids"], wanted)
+            if not rest["replay"]:
+                raise InputError("--replay: the model's context is too short for its prompts.")
 
         def settle() -> Plan:
-            settled = recipe.complete(strategy.model, steps, self.notify)
-            rest = {"settled": settled, "steps": steps, "before": before}
+            rest["settled"] = recipe.complete(strategy.model, steps, self.notify)
+            rest["lr_search"] = plan_search(recipe, steps, strategy.model)
             self.folder.adopt_draft(plan | rest)
             return rest
 
@@ -285,8 +355,9 @@ class _Run:
             config.lr, " (auto)" if self.config.lr is None else "",
         )  # fmt: skip
         LOG.info(
-            "Memory: about %.0f MiB on %s, with %s weights and up to %s layers recomputed",
-            how["memory_bytes"] / 2**20, self.device, how["weight_dtype"], how["recomputed_layers"],
+            "Memory: about %.0f MiB on %s, with %s %s weights and up to %s layers recomputed",
+            how["memory_bytes"] / 2**20, self.device, how["strategy"], how["weight_dtype"],
+            how["recomputed_layers"],
         )  # fmt: skip
         if resumed_from is not None:
             LOG.info("Resuming after step %s", resumed_from)

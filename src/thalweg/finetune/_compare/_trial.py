@@ -49,14 +49,15 @@ class _Trial:
     def load(self, version: int, held: contextlib.ExitStack) -> tuple[Strategy, str]:
         """Return the model, placed for this run, and the hash of its weights."""
         self.placement.check_fits()
+        run = (DistContext(), self.notify, held)
         model, source = load_source(
-            self.config, self.info, self.data, self.device, version, self.notify
+            self.placement, self.info, self.data, self.device, version, *run
         )
         self.recipe = dataclasses.replace(self.recipe, version=version)
-        return build_strategy(model, self.placement, DistContext(), self.notify, held), source
+        return build_strategy(model, self.device, self.placement, *run), source
 
     def survey(self, strategy: Strategy) -> dict[str, Any]:
-        """Score the untrained model, and settle each optimizer's rate as ``finetune`` would."""
+        """Score the untrained model, and make a first guess at each optimizer's learning rate."""
         before, optimizers = self._score(strategy), {}
         for name in OPTIMIZERS:
             config = dataclasses.replace(self.recipe.config, optimizer=name)

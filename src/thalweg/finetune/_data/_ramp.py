@@ -36,7 +36,7 @@ def seesaw_plan(settings: FinetuneConfig, rows: int) -> Plan:
     total = batch * (settings.max_steps or 0) or max(1, round((settings.epochs or 1) * rows))
     steps = -(-total // batch)
     return seesaw(
-        lambda step: rate_factor(step / steps, 1 / steps),
+        lambda step: rate_factor(step / steps, 1 / steps, settings.lr_scheduler, settings.warmup),
         batch_size=batch,
         total_samples=total,
         max_batch_size=settings.max_batch_size,

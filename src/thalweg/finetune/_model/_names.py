@@ -5,8 +5,10 @@ the projections of attention). Its own rules are followed here in both direction
 tensors at a time.
 """
 
+import copy
+import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -42,11 +44,13 @@ class CheckpointNames:
                 groups[target][pattern].append(name)
         return groups
 
+    def _rule(self, first: str) -> Any:
+        patterns = self._groups[first].keys()
+        return next((r for r in self._converters if patterns & set(r.source_patterns)), None)
+
     def _targets(self, first: str) -> list[str]:
         """Return all of the model's tensors that one group of the checkpoint's became."""
-        patterns = self._groups[first].keys()
-        rule = next((r for r in self._converters if patterns & set(r.source_patterns)), None)
-        if rule is None:
+        if (rule := self._rule(first)) is None:
             return [first]
         names = (first.replace(rule.target_patterns[0], other) for other in rule.target_patterns)
         return [name for name in dict.fromkeys(names) if name in self._state]
@@ -57,6 +61,20 @@ class CheckpointNames:
         targets = (name for first in self._groups for name in self._targets(first))
         placed = {id(weights[name]) for name in targets if name in weights}
         return [name for name, weight in weights.items() if id(weight) not in placed]
+
+    def load(self, read: Callable[[str, Tensor | None], Tensor]) -> None:
+        """Fill the model's tensors. ``read`` gets a name, and any tensor to read it into."""
+        for first, by_pattern in self._groups.items():
+            for name in by_pattern.get(None, []):
+                read(name, self._state[first])
+            if (rule := copy.deepcopy(self._rule(first))) is None:
+                continue
+            for pattern, names in by_pattern.items():
+                for name in names if pattern is not None else []:
+                    rule.add_tensor(first, name, pattern, functools.partial(read, name, None))
+            converted = rule.convert(first, model=self._model, config=self._model.config)
+            for name, tensor in converted.items():
+                self._state[name].copy_(tensor[0] if isinstance(tensor, list) else tensor)
 
     def __iter__(self) -> Iterator[tuple[str, Tensor | None]]:
         """Yield each name that the model holds with its tensor, or None if that cannot be told."""

@@ -9,18 +9,21 @@ from torch.optim.adamw import adamw
 from thalweg.optim._rounding import round_into
 
 _SLOTS = ("exp_avg", "exp_avg_sq", "step")
-_FIXED: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "weight_decay": 0.0}
+_FIXED: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
 _FIXED |= {"fused": True, "amsgrad": False, "maximize": False}
 
 
 class RoundedAdamW(torch.optim.Optimizer):
     """torch's fused AdamW in float32; 16-bit weights take it one at a time, rounded stochastically.
 
-    The betas and epsilon are torch's defaults, and there is no decay, as in ``Trainer``.
+    The betas and epsilon are torch's defaults.
     """
 
-    def __init__(self, parameters: Iterable[torch.Tensor], lr: float, *, seed: int) -> None:
+    def __init__(
+        self, parameters: Iterable[torch.Tensor], lr: float, *, seed: int, weight_decay: float = 0.0
+    ) -> None:
         super().__init__(list(parameters), {"lr": lr, "seed": seed, "steps": 0})
+        self._options: dict[str, Any] = _FIXED | {"weight_decay": weight_decay}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients."""
@@ -45,7 +48,8 @@ class RoundedAdamW(torch.optim.Optimizer):
                 self.state[parameter].update(zip(_SLOTS, fresh, strict=True))
         means, squares, steps = ([self.state[p][slot] for p in parameters] for slot in _SLOTS)
         gradients = [parameter.grad.float() for parameter in parameters]
-        adamw(exact, gradients, means, squares, [], steps, lr=self.param_groups[0]["lr"], **_FIXED)
+        lr = self.param_groups[0]["lr"]
+        adamw(exact, gradients, means, squares, [], steps, lr=lr, **self._options)
         return exact
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The learning rate: its automatic peak, its course over a run, and its share for each weight."""
+"""The learning rate: a first guess, its course over a run, and its share for each weight."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from thalweg._torch._layers import find_layers
 
 _SHORT_RUN_GAIN = 2.0
-_WARM_UP = 0.03
+_WSD_DECAY = 0.2
 _VOCABULARY_SHARE = 0.3
 _LAST_OVER_FIRST = 0.6
 
@@ -20,8 +20,8 @@ def weight_scale(model: Any) -> float:
     return float(torch.stack([s.float().square().mean().sqrt().cpu() for s in samples]).median())
 
 
-def automatic_rate(calibration: tuple[float, int], scale: float, steps: int) -> float:
-    """Return the peak rate, ``c * scale * sqrt(calibration steps / steps)``, to two digits.
+def starting_rate(calibration: tuple[float, int], scale: float, steps: int) -> float:
+    """Return a first guess at the peak: ``c * scale * sqrt(calibration steps / steps)``.
 
     These optimizers move each weight by about the rate, whatever its gradient. So the rate must
     follow the weights' scale, and since the noise of the steps adds up as a random walk, it must
@@ -31,18 +31,25 @@ def automatic_rate(calibration: tuple[float, int], scale: float, steps: int) -> 
     return float(f"{rate * scale * min(math.sqrt(calibrated / steps), _SHORT_RUN_GAIN):.2g}")
 
 
-def rate_factor(done: float, step: float) -> float:
-    """Return the share of the peak rate: a short warm-up, then a straight line to zero.
+def rate_factor(done: float, step: float, scheduler: str = "linear", warmup: float = 0.03) -> float:
+    """Return the share of the peak learning rate: a warm-up, and then the scheduler's decay.
 
     Args:
         done: The share of the run that lies before this step.
         step: The share that one step takes.
+        scheduler: ``linear`` and ``cosine`` fall to zero from the end of the warm-up, ``wsd`` in a
+            line over the last fifth of the run, and ``constant`` not at all.
+        warmup: A share of the run, or from 1 on a number of steps.
 
     Example:
         >>> [round(rate_factor(i / 100, 1 / 100), 2) for i in (0, 1, 2, 50, 99)]
         [0.33, 0.67, 1.0, 0.52, 0.01]
     """
-    return max(0.0, min(1.0, (done + step) / _WARM_UP, (1 - done) / (1 - _WARM_UP)))
+    share = warmup if warmup < 1 else warmup * step
+    left = min(1.0, (1 - done) / (1 - share)) if share < 1 else 1.0
+    decays = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2}
+    decays |= {"wsd": (1 - done) / _WSD_DECAY, "constant": 1.0}
+    return max(0.0, min(1.0, (done + step) / share if share else 1.0, decays[scheduler]))
 
 
 def vocabulary_matrices(model: Any) -> dict[str, torch.nn.Parameter]:

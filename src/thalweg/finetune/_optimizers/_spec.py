@@ -56,13 +56,14 @@ class OptimizerSpec:
         memory: What it takes, given the bytes that a weight is held in.
         in_backward: Whether it moves weights inside backward. It then accumulates a layer at a
             time, and cannot repeat a step that failed halfway.
-        reduction: How processes combine gradients: ``ddp``, or its own ``mean`` or ``vote``.
+        needs_ddp: Whether DDP must combine the processes' gradients. The others do that alone.
         clips: Whether the gradient's norm is clipped at 1.
         takes_signs: Whether its step ignores a gradient's size.
         trains_embeddings: Whether it can train the vocabulary's matrices.
         step_cost: About how many forward passes a step costs without recomputation.
         rate: The best learning rate over the weights' scale, and the steps it was found at.
         rate_for_pairs: The same for preference data.
+        strategies: Those that it can train under.
         require: Raises if a package that it needs is missing.
         resolve: Fits its own options to a model and a number of steps.
     """
@@ -70,12 +71,13 @@ class OptimizerSpec:
     build: Callable[[Any, FinetuneConfig, int], Attached]
     memory: Callable[[ModelShapes, FinetuneConfig, int], OptimizerMemory]
     in_backward: bool
-    reduction: str
+    needs_ddp: bool
     clips: bool
     takes_signs: bool
     trains_embeddings: bool
     step_cost: float
     rate: tuple[float, int]
     rate_for_pairs: tuple[float, int]
+    strategies: tuple[str, ...] = ("resident",)
     require: Callable[[], Any] = _nothing
     resolve: Callable[[FinetuneConfig, Any, int, Notices], dict[str, Any] | None] = _nothing

@@ -20,8 +20,13 @@ _VOCABULARY_PERIOD = 4
 _DEPTH_BIAS = 10.0
 
 
+def _shared(config: FinetuneConfig) -> dict[str, Any]:
+    """Return the options that all the optimizers of ``thalweg.optim`` take."""
+    return {name: getattr(config, name) for name in ("embeddings", "weight_decay", "seed")}
+
+
 def _spectral(model: Any, config: FinetuneConfig, version: int) -> Attached:
-    optimizer = SpectralAdafactor(model, embeddings=config.embeddings, seed=config.seed)
+    optimizer = SpectralAdafactor(model, **_shared(config))
     return Attached(optimizer, finish=optimizer.close)
 
 
@@ -33,9 +38,7 @@ def _spectral_memory(shapes: ModelShapes, config: FinetuneConfig, held: int) -> 
 
 def _layerwise(model: Any, config: FinetuneConfig, version: int) -> Attached:
     shares = vocabulary_shares(model) | depth_shares(model)
-    optimizer = LayerwiseSignSGD(
-        model, embeddings=config.embeddings, seed=config.seed, lr_scales=shares
-    )
+    optimizer = LayerwiseSignSGD(model, lr_scales=shares, reduce=config.reduce, **_shared(config))
     rare = list(vocabulary_matrices(model).values()) if config.embeddings else []
 
     def before_step(step: int) -> None:
@@ -54,9 +57,9 @@ def _absignsgd(model: Any, config: FinetuneConfig, version: int) -> Attached:
         model,
         order=config.order,
         depth_bias=_DEPTH_BIAS,
-        embeddings=config.embeddings,
-        seed=config.seed,
         lr_scales=vocabulary_shares(model),
+        reduce=config.reduce,
+        **_shared(config),
     )
     return Attached(optimizer, finish=optimizer.close)
 
@@ -83,7 +86,8 @@ def _resolve_order(
 
 
 def _trainable_by_adamw(model: Any, config: FinetuneConfig) -> RoundedAdamW:
-    return RoundedAdamW((p for p in model.parameters() if p.requires_grad), 0.0, seed=config.seed)
+    trainable = (p for p in model.parameters() if p.requires_grad)
+    return RoundedAdamW(trainable, 0.0, seed=config.seed, weight_decay=config.weight_decay)
 
 
 def _adamw(model: Any, config: FinetuneConfig, version: int) -> Attached:
@@ -121,19 +125,20 @@ SPECS = {
         _spectral,
         _spectral_memory,
         in_backward=True,
-        reduction="mean",
+        needs_ddp=False,
         clips=False,
         takes_signs=False,
         trains_embeddings=True,
         step_cost=3.3,
         rate=(1.5e-3, 100),
         rate_for_pairs=(7.8e-4, 16),
+        strategies=("resident", "streamed", "sharded"),
     ),
     "layerwise": OptimizerSpec(
         _layerwise,
         _layerwise_memory,
         in_backward=True,
-        reduction="vote",
+        needs_ddp=False,
         clips=False,
         takes_signs=True,
         trains_embeddings=True,
@@ -145,7 +150,7 @@ SPECS = {
         _absignsgd,
         _absignsgd_memory,
         in_backward=False,
-        reduction="vote",
+        needs_ddp=False,
         clips=False,
         takes_signs=True,
         trains_embeddings=True,
@@ -158,20 +163,21 @@ SPECS = {
         _lora,
         _lora_memory,
         in_backward=False,
-        reduction="ddp",
+        needs_ddp=True,
         clips=True,
         takes_signs=False,
         trains_embeddings=False,
         step_cost=2.3,
         rate=(8.5e-3, 150),
         rate_for_pairs=(1e-2, 16),
+        strategies=("resident", "streamed"),
         require=import_peft,
     ),
     "adamw": OptimizerSpec(
         _adamw,
         _adamw_memory,
         in_backward=False,
-        reduction="ddp",
+        needs_ddp=True,
         clips=True,
         takes_signs=False,
         trains_embeddings=True,

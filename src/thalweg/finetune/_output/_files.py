@@ -17,14 +17,16 @@ _MARK = b"# Written by thalweg. This folder holds the training data, as tokens.\
 # it says that there is a run to resume, and the last two last, since they show the rest to be ours.
 _WORKING = (
     "state.pt",
+    "best.pt",
     "tokens.bin",
     "index.bin",
     "pairs.bin",
     "metrics.jsonl",
+    "eval.jsonl",
     "plan.json",
     MARKER,
 )
-_RESULT = "result"
+_RESULT, SHARDS = "result", "shards"
 
 
 def read_ours(path: Path) -> dict[str, Any] | None:
@@ -111,7 +113,7 @@ class WorkingFolder:
         hidden = self.path.name.startswith(".") and (self.path / "tokens.bin").is_file()
         if not (marked or hidden or read_ours(self.path / "plan.json") is not None):
             return []
-        names = [_WORKING[0], _RESULT, *(f".{name}.partial" for name in _WORKING), *_WORKING[1:]]
+        names = [_WORKING[0], _RESULT, SHARDS, *(f".{n}.partial" for n in _WORKING), *_WORKING[1:]]
         found = (self.path / name for name in names if name != MARKER or marked)
         return [path for path in found if path.exists()]
 

@@ -1,6 +1,7 @@
 """The run folder: what lies where, who may write to it, and what state it is in."""
 
 import contextlib
+import shlex
 import shutil
 import uuid
 from collections.abc import Callable, Iterator
@@ -38,6 +39,7 @@ from thalweg.finetune._output._result import (
 from thalweg.finetune._planner._recipe import VERSION
 
 _PRIVATE = ("run.json", "report.html", "checkpoint/", ".draft/", ".*.partial", LOCK)
+_LENGTHS = ("--epochs ", "--max-steps ", "--minutes ")
 
 
 def check_apart(out: Path, config: FinetuneConfig, inputs: list[Path]) -> None:
@@ -68,9 +70,10 @@ class RunFolder:
         self.work = path / "checkpoint"
         self.plan = self.work / "plan.json"
         self.state = self.work / "state.pt"
+        self.best = self.work / "best.pt"
         self.result = self.work / "result"
         self.draft = path / ".draft"
-        self.metrics = MetricsLog(path / "metrics.jsonl")
+        self.metrics = MetricsLog(path)
         self._undo: Callable[[], None] | None = None
 
     @contextlib.contextmanager
@@ -106,6 +109,14 @@ class RunFolder:
     def check_same(self, then: dict[str, Any], now: dict[str, Any], *, finished: bool) -> None:
         """Refuse to carry on, or to report, a run that had other data or settings."""
         if changes := differences(then["identity"], now, finished=finished):
+            if finished and all(change.startswith(_LENGTHS) for change in changes):
+                source = shlex.quote(str(self.path))
+                raise InputError(
+                    f"{self.path}: holds a finished run with {'; '.join(changes)}, and its "
+                    "learning rate has run its course. To train its result further, give that as "
+                    f"MODEL: thalweg finetune {source} DATA --out NEW_DIR. To train from the start "
+                    "at the new length, give another --out, or pass --force to replace it."
+                )
             raise InputError(
                 f"{self.path}: holds a run with {'; '.join(changes)}. Repeat its command, give "
                 "another --out, or pass --force to replace it."
@@ -126,7 +137,7 @@ class RunFolder:
                 "Give another --out, or pass --force to write into it."
             )
         refuse_adapter(self.path)
-        refuse_special([self.record, self.report, self.metrics.path])
+        refuse_special([self.record, self.report, *self.metrics.paths])
         WorkingFolder(self.work).check_free()
         before = ignore_in_git(self.path, _PRIVATE)
         self._undo = lambda: restore_gitignore(self.path, before)
@@ -140,7 +151,7 @@ class RunFolder:
             "version": VERSION,
             "id": uuid.uuid4().hex,
             "replaces": written_by(record, self.path) if record else unfinished.get("replaces", {}),
-            "metrics_staged": self.metrics.path.exists() and not ours,
+            "metrics_staged": any(path.exists() for path in self.metrics.paths) and not ours,
         }
 
     def adopt_draft(self, plan: dict[str, Any]) -> None:
@@ -155,12 +166,12 @@ class RunFolder:
     def follow(self, plan: dict[str, Any]) -> None:
         """Keep a run's metrics beside its checkpoint, if DIR's belong to an earlier result."""
         if plan.get("metrics_staged"):
-            self.metrics = MetricsLog(self.work / self.metrics.path.name)
+            self.metrics = MetricsLog(self.work)
 
     def check_disk(self, needed: int) -> None:
         """Refuse to begin if the checkpoints and the result will not fit."""
-        needed -= sum(path.stat().st_size for path in self.work.glob("*state.pt*"))
-        needed -= sum(path.stat().st_size for path in self.result.glob("*.safetensors"))
+        needed -= sum(path.stat().st_size for path in self.work.glob("*.pt*"))
+        needed -= sum(path.stat().st_size for path in self.work.rglob("*.safetensors"))
         if (free := shutil.disk_usage(self.path).free) < needed:
             raise StorageError(
                 f"{self.path}: the checkpoints and the result need {needed / 2**20:,.0f} MiB of "
@@ -171,12 +182,13 @@ class RunFolder:
         """Let the finished model take the earlier one's place, and return its files' list."""
         earlier = plan.get("replaces", {})
         check_room(self.path, self.result, earlier)
-        refuse_special([self.record, self.report, self.path / self.metrics.path.name])
+        refuse_special([self.record, self.report, *MetricsLog(self.path).paths])
         ignore_in_git(self.path, _PRIVATE)
         with storage_errors(self.path):
             files = list_files(self.result)
             if self.metrics.path.parent == self.work:
-                shutil.copyfile(self.metrics.path, self.result / self.metrics.path.name)
+                for path in filter(Path.exists, self.metrics.paths):
+                    shutil.copyfile(path, self.result / path.name)
             # Emptied and not removed, so that it hands its mode on. Until it is written anew, it
             # must not vouch for a mixture of two results.
             if self.record.exists():

@@ -13,8 +13,6 @@ from thalweg.finetune._data._files import fingerprint
 from thalweg.finetune._data._inputs import Inputs
 from thalweg.finetune._model._load import ModelInfo
 
-# The defaults of the options that the identity of an early run lacks.
-_ADDED = {"seesaw": False, "plan": None, "instant": False}
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _CONFIGS = ("generation_config.json", "tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt")
 _DESCRIBED = {
@@ -60,9 +58,14 @@ def differences(then: dict[str, Any], now: dict[str, Any], *, finished: bool = F
     A hub model's revision counts only once a run is finished. Until then the loaded weights are
     compared, so that an edit to the model's card does not keep a run from resuming.
     """
-    found = []
-    for name, was in (_ADDED | then).items():
-        if now.get(name) == was or (name == "revision" and not finished):
+    found, free = [], set() if finished else {"revision"}
+    # A vote depends on its voters, and INSTANT has a state for each. Version 1 had no --reduce.
+    if then.get("reduce") == "mean" and not then.get("instant"):
+        free.add("processes")
+    # An option that an earlier release lacked had its default there.
+    defaults = {name: FIELDS[name].default for name in now if name in FIELDS}
+    for name, was in (defaults | then).items():
+        if now.get(name) == was or name in free:
             continue
         if name in _DESCRIBED:
             found.append(_DESCRIBED[name])

@@ -1,4 +1,4 @@
-"""``metrics.jsonl``: a line for each step."""
+"""``metrics.jsonl`` has a line for each step, and ``eval.jsonl`` one for each validation."""
 
 import itertools
 import json
@@ -6,21 +6,27 @@ import os
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import storage_errors
+from thalweg._io import replacing, storage_errors
 
 _KEYS = ("step", "loss", "lr", "batch_size", "tokens")
 
 
 class MetricsLog:
-    """The file, which is also the callback that appends to it."""
+    """The two files in a folder. It is also the callback that appends a step's line."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, folder: Path) -> None:
+        self.path, self.eval_path = folder / "metrics.jsonl", folder / "eval.jsonl"
+        self.paths = [self.path, self.eval_path]
 
     def __call__(self, figures: dict[str, Any]) -> None:
         line = json.dumps({key: figures[key] for key in _KEYS}, allow_nan=False)
         with storage_errors(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
+
+    def write_validations(self, lines: list[dict[str, Any]]) -> None:
+        """Write all the validations so far."""
+        with replacing(self.eval_path) as file:
+            file.writelines(f"{json.dumps(line, allow_nan=False)}\n".encode() for line in lines)
 
     def rewind(self, step: int) -> None:
         """Cut the lines back to a checkpoint's step."""

@@ -8,8 +8,10 @@ from thalweg import __version__
 from thalweg.finetune._output._checkpoint import TrainerState
 from thalweg.finetune._planner._placement import Placement
 from thalweg.finetune._planner._recipe import Recipe
+from thalweg.finetune._train._chat import compare_answers
+from thalweg.finetune._train._verdict import worse_than_earlier
 
-_FORGETTING = 0.3
+_FORGETTING, _CHANGED_SHARE = 0.3, 0.3
 # A loss is clearly worse once it has risen by this share, and by this much more.
 _WORSE_SHARE, _WORSE_BY = 0.1, 0.05
 # For pairs, whose own loss also falls as a model is ruined: a rise in the loss on general text.
@@ -58,6 +60,9 @@ def build_record(
             "seconds": state.seconds,
             "train_seconds": state.train_seconds,
             "samples": [case | {"before": old, "after": new} for case, old, new in answers],
+            "chat": compare_answers(before.get("chat", []), after["chat"]),
+            "lr_search": plan.get("lr_search"),
+            "validations": state.validations,
             "identity": plan["identity"],
         }
     )
@@ -113,6 +118,25 @@ def concerns(record: dict[str, Any]) -> list[str]:
         found.append(
             f"Loss on general text rose from {before:.3f} to {after:.3f}: the model has forgotten "
             "some of what it knew. A lower --lr or a shorter run forgets less."
+        )
+    if (chat := record["chat"]) and chat["changed"] >= _CHANGED_SHARE * len(chat["answers"]):
+        found.append(
+            f"{chat['changed']} of {len(chat['answers'])} everyday chat prompts now get quite "
+            "another answer than from the source model; the report shows them. If the model "
+            "should still chat as it did, train again with --replay 0.25 or a lower --lr."
+        )
+    if record["kept_step"] != record["steps"]:
+        losses = {line["step"]: line["eval_loss"] for line in record["validations"]}
+        last = losses[record["steps"]]
+        found.append(
+            f"The result has the weights of step {record['kept_step']:,} of {record['steps']:,}: "
+            f"their validation loss was {losses[record['kept_step']]:.3f}, and that of the last "
+            f"{'not finite' if last is None else f'{last:.3f}'}. A rising loss means overfitting."
+        )
+    elif stale := worse_than_earlier(record["validations"]):
+        found.append(
+            f"The validation loss was clearly lower at step {stale['step']:,} "
+            f"({stale['eval_loss']:.3f}) than at the end. --keep best would keep those weights."
         )
     if record["skipped_steps"]:
         found.append(

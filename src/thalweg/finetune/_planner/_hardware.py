@@ -30,6 +30,9 @@ class Hardware:
         process: What the process takes before any weights load.
         usable: The largest peak that fits at all; None if that is not known.
         automatic: The budget of ``--memory auto``; None if that is not known.
+        uncounted: What the caller had loaded beyond ``process``, which the forecast leaves out.
+        host: For an accelerator, the host's memory that weights may take.
+        plain_attention: The types in which attention forms each row's whole square of scores.
     """
 
     on_cpu: bool
@@ -37,21 +40,48 @@ class Hardware:
     process: int
     usable: int | None
     automatic: int | None
+    uncounted: int = 0
+    host: int = 0
+    plain_attention: tuple[torch.dtype, ...] = ()
 
     @classmethod
     def detect(cls, device: torch.device, config: FinetuneConfig) -> "Hardware":
-        """Look at this machine."""
+        """Look at this machine. A device that it lacks is taken to be a recent one."""
         if device.type == "cpu":
             usable, available = _host_memory()
             # A stated budget is for the whole process, with all that the caller has loaded.
             process = max(LIBRARIES, resident_memory() if config.memory_bytes else 0)
-            return cls(
-                True, cpu_has_bf16_products(), process, usable, int(_SHARE_OF_RAM * available)
-            )
-        if device.type != "cuda":
-            return cls(False, False, LIBRARIES, None, None)
-        free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        return cls(False, False, LIBRARIES, free, int(_SHARE_OF_DEVICE * free))
+            automatic, uncounted = int(_SHARE_OF_RAM * available), resident_memory() - process
+            return cls(True, cpu_has_bf16_products(), process, usable, automatic, max(0, uncounted))
+        free, plain = _device_memory(device), _plain_attention(device)
+        # A card that is only planned for has the size of the budget.
+        free = free if is_present(device) else config.memory_bytes
+        aim = None if free is None else int(_SHARE_OF_DEVICE * free)
+        host = int(_SHARE_OF_RAM * _host_memory()[1])
+        return cls(False, False, LIBRARIES, free, aim, host=host, plain_attention=plain)
+
+
+def is_present(device: torch.device) -> bool:
+    """Whether this machine has an accelerator of that kind."""
+    found = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    return found is not None and found.type == device.type
+
+
+def _device_memory(device: torch.device) -> int | None:
+    """Return what this process's tensors can have, if the device says."""
+    if device.type == "mps" and is_present(device):
+        return torch.mps.recommended_max_memory()
+    if device.type == "cuda" and is_present(device):
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return None
+
+
+def _plain_attention(device: torch.device) -> tuple[torch.dtype, ...]:
+    if device.type != "cuda":
+        return (torch.float32, torch.bfloat16, torch.float16)
+    # Flash attention takes no float32, and before Ampere no fused kernel takes bf16.
+    old = is_present(device) and torch.cuda.get_device_capability(device) < (8, 0)
+    return (torch.float32, torch.bfloat16) if old else (torch.float32,)
 
 
 def _host_memory() -> tuple[int, int]:

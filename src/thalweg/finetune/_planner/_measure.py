@@ -21,11 +21,12 @@ class _EnoughError(Exception):
 
 def measured(model: Any, placement: Placement) -> Placement:
     """Return the placement for what this model really allows and saves."""
-    saved = _layer_saved(model, placement)
+    # Where the weights come and go, they cannot be told from the activations.
+    saved = None if placement.moves_layers else _layer_saved(model, placement)
     workload = dataclasses.replace(
         placement.workload, batching=batching_of(model), layer_saved=saved
     )
-    return Placement.choose(placement.config, placement.hardware, workload)
+    return dataclasses.replace(placement, workload=workload).widened()
 
 
 def _layer_saved(model: Any, placement: Placement) -> int | None:

@@ -17,6 +17,7 @@ class MemoryEstimate:
     Attributes:
         shapes: The model's.
         optimizer: Its state and its update.
+        weights: What the weights take at the peak.
         held: The bytes of one weight in memory.
         computed: The bytes of one activation.
         layer_saved: What a layer saves for backward, for each token.
@@ -25,6 +26,7 @@ class MemoryEstimate:
 
     shapes: ModelShapes
     optimizer: OptimizerMemory
+    weights: int
     held: int
     computed: int
     layer_saved: int
@@ -33,7 +35,7 @@ class MemoryEstimate:
     @property
     def resident(self) -> int:
         """What stays from step to step: the weights and the optimizer's state."""
-        return self.shapes.parameters * self.held + self.optimizer.state
+        return self.weights + self.optimizer.state
 
     def of_pass(self, tokens: int, at_once: int, keep_layers: int, keep_logits: bool) -> int:
         """Return the peak of a forward and backward pass, on top of :attr:`resident`.

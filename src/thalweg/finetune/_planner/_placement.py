@@ -10,6 +10,7 @@ from torch import Tensor
 
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._model._mapped import FILE_WINDOW
 from thalweg.finetune._optimizers._specs import spec_of
 from thalweg.finetune._planner._hardware import Hardware
 from thalweg.finetune._planner._memory import MemoryEstimate
@@ -23,6 +24,7 @@ _LEAN_SHARE, _LEAN_LEAST = 0.15, 32 * MIB
 _RUNTIME, _HEAP_LEAST, _HEAP_SHARE = 48 * MIB, 64 * MIB, 0.1
 # From this many tokens on, a larger micro-batch gains less than recomputation costs.
 _ENOUGH_TOKENS = {True: 512, False: 2048}
+_MANY_DEVICES = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Workload:
         largest: The ids and labels of one process's largest step.
         sides: How many of those rows make one row of the batch: 2 for pairs.
         batching: How the model takes a batch. Before its weights load, this is a guess.
+        processes: How many share the step.
         layer_saved: The bytes that a layer was seen to save for a token, once the weights are in.
     """
 
@@ -45,6 +48,7 @@ class Workload:
     largest: tuple[Tensor, Tensor]
     sides: int
     batching: Batching
+    processes: int = 1
     layer_saved: int | None = None
 
 
@@ -66,21 +70,35 @@ class Placement:
         config: What was asked.
         hardware: What it runs on.
         workload: What it must fit.
+        strategy: ``resident``, ``streamed`` or ``sharded``.
         wide: Whether 16-bit weights are held in float32, and rounded once at the end.
     """
 
     config: FinetuneConfig
     hardware: Hardware
     workload: Workload
+    strategy: str = "resident"
     wide: bool = False
-    strategy = "resident"
 
     @classmethod
     def choose(cls, config: FinetuneConfig, hardware: Hardware, workload: Workload) -> "Placement":
         """Return the fastest placement within the budget, or else the smallest."""
-        narrow = cls(config, hardware, workload)
-        upcasts = hardware.on_cpu and workload.dtype.itemsize < 4 and not narrow.bf16_products
-        if not upcasts or narrow.budget is None:
+        allowed = _allowed(config, workload)
+        if config.strategy is not None:
+            if config.strategy not in allowed:
+                raise InputError(f"--strategy {config.strategy}: {_why_not(config, workload)}.")
+            allowed = [config.strategy]
+        options = [cls(config, hardware, workload, strategy) for strategy in allowed]
+        smallest = min(options, key=lambda placement: placement.memory_bytes)
+        return next((option for option in options if option.fits), smallest).widened()
+
+    def widened(self) -> "Placement":
+        """Return this with its weights in float32 if that is faster, and else as stored."""
+        narrow = dataclasses.replace(self, wide=False)
+        upcasts = (
+            self.hardware.on_cpu and self.workload.dtype.itemsize < 4 and not self.bf16_products
+        )
+        if not upcasts or narrow.budget is None or self.strategy != "resident":
             return narrow
         # Converting every matrix thrice a step costs more than the layers that this memory would
         # keep from recomputation, so it is given up only before the micro-batches shrink.
@@ -94,7 +112,26 @@ class Placement:
         if self.config.memory == "lean":
             return None
         asked, usable = self.config.memory_bytes, self.hardware.usable
-        return self.hardware.automatic if asked is None else min(asked, usable or asked)
+        # An accelerator's allocator needs room beside the tensors.
+        most = usable if self.hardware.on_cpu else self.hardware.automatic
+        return self.hardware.automatic if asked is None else min(asked, most or asked)
+
+    @property
+    def fits(self) -> bool:
+        """Whether the forecast is within what was asked for, and what the machine has."""
+        return self.memory_bytes <= self._limit
+
+    @property
+    def in_file(self) -> bool:
+        """Whether the whole model lies in a working file, and not in the host's memory."""
+        if self.strategy == "streamed" and not self.hardware.on_cpu:
+            return self._weight_bytes > self.hardware.host
+        return self.strategy != "resident"
+
+    @property
+    def moves_layers(self) -> bool:
+        """Whether each layer comes to an accelerator for its turn, and then leaves."""
+        return self.strategy == "streamed" and not self.hardware.on_cpu
 
     @property
     def bf16_products(self) -> bool:
@@ -108,9 +145,13 @@ class Placement:
         held = 4 if self.wide else work.dtype.itemsize
         computed = 4 if self.hardware.on_cpu and not self.bf16_products else held
         optimizer = spec_of(self.config).memory(work.shapes, self.config, held)
-        saved = work.layer_saved or work.shapes.saved * computed
+        saved = work.shapes.saved * computed
+        if work.dtype in self.hardware.plain_attention:
+            # The scores and their softmax, in float32, against each key of the longest row.
+            saved += 2 * 4 * work.shapes.heads * work.largest[0].shape[1]
+        weights, saved = self._weights_held(held), work.layer_saved or saved
         return MemoryEstimate(
-            work.shapes, optimizer, held, computed, saved, work.batching.full_logits
+            work.shapes, optimizer, weights, held, computed, saved, work.batching.full_logits
         )
 
     @property
@@ -145,6 +186,8 @@ class Placement:
         large = [
             size for size in sizes if max(tokens[size]) >= _ENOUGH_TOKENS[self.hardware.on_cpu]
         ]
+        # A layer that kept its activations would keep its weights on the device with them.
+        layers = 0 if self.moves_layers else layers
         options = [] if spec.in_backward else [option(size, layers, logits) for size in large]
         for size in sizes:
             # A kept layer takes all the rows of a pass at once, whatever the micro-batch.
@@ -156,33 +199,45 @@ class Placement:
 
     def shortfall(self) -> str | None:
         """Return why the run does not fit, with only the advice that would help; or None."""
-        asked, usable = self.config.memory_bytes, self.hardware.usable
-        needed, limit = self.memory_bytes, min(asked or math.inf, usable or math.inf)
-        if needed <= limit:
+        if self.fits:
             return None
+        needed, limit, usable = self.memory_bytes, self._limit, self.hardware.usable
         # A process's own size varies a little from one start to the next.
         least = math.ceil(needed / MIB) + (8 if self.hardware.on_cpu else 0)
-        if usable is None or needed <= usable:
+        if limit == self.config.memory_bytes and (usable in (None, limit) or needed <= usable):
             cause = f"--memory gives it {limit / MIB:,.0f} MiB"
             advice = [f"give --memory {least}MiB"]
         else:
-            cause, advice = f"{usable / MIB:,.0f} MiB is available", ["free some memory"]
-        if self._peak(self.estimate.optimizer.transient) < limit:
-            in_backward = spec_of(self.config).in_backward and len(self.workload.largest[0]) > 1
-            advice.append("lower --max-length" + (" or --batch-size" if in_backward else ""))
+            cause, advice = f"{usable / MIB:,.0f} MiB is available", ["free some memory"]  # type: ignore[operator]
+        estimate = self.estimate
+        sizes = {"the weights": estimate.weights, "the optimizer's state": estimate.optimizer.state}
+        if self.strategy != "resident":
+            sizes[f"the weights that it holds while {self.strategy}"] = sizes.pop("the weights")
+        parts = (f"{size / MIB:,.0f} MiB for {name}" for name, size in sizes.items() if size > MIB)
+        shares = f", with {listed}" if (listed := " and ".join(parts)) else ""
+        message = f"The run needs at least {least:,} MiB of memory{shares}, and {cause}."
+        if len(_allowed(self.config, self.workload)) == 1:
+            reason = _why_not(self.config, self.workload)
+            message += f" The weights must stay whole, since {reason}."
+        return f"{message} To make it fit, {', or '.join(advice + self._remedies())}."
+
+    def _remedies(self) -> list[str]:
+        """Return the changes to the command that would make it fit."""
+        config, work, found = self.config, self.workload, []
+        if self._peak(self.estimate.optimizer.transient) < self._limit:
+            in_backward = spec_of(config).in_backward and len(work.largest[0]) > 1
+            found.append("lower --max-length" + (" or --batch-size" if in_backward else ""))
+        free = dataclasses.replace(config, strategy=None)
         others = {
-            "use --dtype bfloat16": dataclasses.replace(
-                self, workload=dataclasses.replace(self.workload, dtype=torch.bfloat16)
-            ),
-            "use the default optimizer": dataclasses.replace(
-                self, config=dataclasses.replace(self.config, optimizer=None)
-            ),
+            "use --dtype bfloat16": (config, dataclasses.replace(work, dtype=torch.bfloat16)),
+            "use the default optimizer": (dataclasses.replace(free, optimizer=None), work),
+            "leave out --strategy": (free, work),
         }
-        advice += [words for words, other in others.items() if other.memory_bytes <= limit]
-        return (
-            f"The run needs at least {least:,} MiB of memory, and {cause}. "
-            f"To make it fit, {', or '.join(advice)}."
-        )
+        if not self.hardware.on_cpu and work.processes < _MANY_DEVICES:
+            many = dataclasses.replace(work, processes=_MANY_DEVICES)
+            others[f"shard it over {_MANY_DEVICES} such devices with torchrun"] = (free, many)
+        fits = (Placement.choose(one, self.hardware, other).fits for one, other in others.values())
+        return found + [words for words, helps in zip(others, fits, strict=True) if helps]
 
     def check_fits(self) -> None:
         """Refuse a run that does not fit."""
@@ -191,15 +246,17 @@ class Placement:
 
     @property
     def disk_bytes(self) -> int:
-        """A new checkpoint, or the result, is written while the last checkpoint is still there."""
-        checkpoint = self.estimate.optimizer.checkpoint
-        return checkpoint + max(checkpoint, self._weight_bytes)
+        """A new checkpoint, or the result, is written beside the last one and the best one."""
+        checkpoint, config = self.estimate.optimizer.checkpoint, self.config
+        best = 0 if config.keep == "last" or config.eval_rows == 0 else checkpoint
+        working = self._weight_bytes if self.in_file else 0
+        return working + checkpoint + best + max(checkpoint, self._weight_bytes)
 
     def describe(self) -> dict[str, Any]:
         """Return what the dry run and ``run.json`` say of the placement, for the largest step."""
         estimate, largest, peak = self.estimate, self.largest, self.memory_bytes
         names = {4: "float32", 2: str(self.workload.dtype).removeprefix("torch.")}
-        staged = self.hardware.process + self.workload.shapes.parameters * estimate.held
+        staged = self.hardware.process + (FILE_WINDOW if self.in_file else self._weight_bytes)
         return {
             "strategy": self.strategy,
             "micro_batch_size": largest.micro_batch_size,
@@ -212,6 +269,22 @@ class Placement:
             "host_memory_bytes": peak if self.hardware.on_cpu else staged,
             "disk_bytes": self.disk_bytes,
         }
+
+    def _weights_held(self, held: int) -> int:
+        """Return the bytes of the weights that count against the budget at the peak."""
+        shapes = self.workload.shapes
+        if self.strategy == "sharded":
+            # Two whole layers, one's gradient on its way, and the vocabulary with its gradient.
+            whole = (2 * held + 8) * shapes.largest_layer + (2 * held + 4) * shapes.outside
+            return shapes.parameters * held // self.workload.processes + whole
+        if self.moves_layers:
+            # One layer computes, while the next arrives and the last one leaves.
+            return (shapes.outside + 3 * shapes.largest_layer) * held
+        return FILE_WINDOW if self.in_file else shapes.parameters * held
+
+    @property
+    def _limit(self) -> float:
+        return min(self.config.memory_bytes or math.inf, self.hardware.usable or math.inf)
 
     @property
     def _weight_bytes(self) -> int:
@@ -241,7 +314,28 @@ class Placement:
         # The source's file stays mapped until the last weight is converted.
         copies = {estimate.held, work.source_bytes}
         loading = work.shapes.parameters * sum(copies)
+        if self.in_file:
+            # A layer's experts are stacked in memory, on their way into the file and out of it.
+            loading = FILE_WINDOW + 3 * work.shapes.stacked * max(copies)
         return int(self.hardware.process + _RUNTIME + max(training, loading))
+
+
+def _allowed(config: FinetuneConfig, workload: Workload) -> list[str]:
+    """Return the strategies that a run may take, the faster first."""
+    other = "streamed" if workload.processes == 1 else "sharded"
+    able = other in spec_of(config).strategies and workload.shapes.layers > 1
+    return ["resident", other] if able else ["resident"]
+
+
+def _why_not(config: FinetuneConfig, workload: Workload) -> str:
+    """Say why a run cannot take the strategy that it asks for, or any but the resident one."""
+    wanted = config.strategy if config.strategy not in (None, "resident") else None
+    other = "streamed" if workload.processes == 1 else "sharded"
+    if wanted not in (None, other):
+        return "one process streams its weights, and several under torchrun shard them"
+    if workload.shapes.layers < 2:
+        return f"this architecture has no list of layers, and so cannot be {other}"
+    return f"--optimizer {config.optimizer} cannot train a {other} model"
 
 
 def _halvings(size: int) -> list[int]:

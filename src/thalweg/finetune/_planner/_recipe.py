@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,16 +19,20 @@ from thalweg.finetune._data._ramp import PlannedBatches, base_batch, read_plan, 
 from thalweg.finetune._data._store import Rows
 from thalweg.finetune._model._load import ModelInfo
 from thalweg.finetune._notices import Notices
-from thalweg.finetune._optimizers._rates import automatic_rate, weight_scale
+from thalweg.finetune._optimizers._rates import starting_rate, weight_scale
 from thalweg.finetune._optimizers._specs import spec_of
 from thalweg.finetune._planner._placement import Workload
 from thalweg.finetune._planner._shapes import ModelShapes
 from thalweg.lm import Batching
 
 VERSION = 2
+# About the length of a row of --replay, with its prompt.
+REPLAY_TOKENS = 96
 _BATCH = 8
 # A short run takes smaller batches, so that it has this many steps to learn in.
 _LEAST_STEPS = 16
+# A model of this size runs on an accelerator, which is idle for much of a step with fewer tokens.
+_LARGE_MODEL, _LARGE_MODEL_TOKENS = 10**9, 2048
 # A step's size ignores the size of its loss, so beta and the margin act only between its pairs.
 _LEAST_PAIRS = 4
 # A longer run is taken to meet its longest rows in one step.
@@ -44,6 +49,7 @@ class Recipe:
         steps: None if the run goes by the clock.
         ramp: Each step's rows and share of the learning rate, if the batch changes.
         version: That of the plan. A run ends by the rules that it began with.
+        replay: The source model's own answers, which ``--replay`` adds to the batches.
     """
 
     config: FinetuneConfig
@@ -51,12 +57,17 @@ class Recipe:
     steps: int | None
     ramp: Plan | None
     version: int = VERSION
+    replay: Sequence[np.ndarray] = ()
 
     @classmethod
-    def of(cls, config: FinetuneConfig, rows: Rows | Pairs, processes: int) -> "Recipe":
-        """Size the batches and the run for these rows."""
+    def of(
+        cls, config: FinetuneConfig, rows: Rows | Pairs, processes: int, weights: int = 0
+    ) -> "Recipe":
+        """Size the batches and the run for these rows, and a model with so many weights."""
+        if config.replay and isinstance(rows, Pairs):
+            raise InputError("--replay adds single answers, so it cannot go with preference pairs.")
         ramp = None if config.plan is None else read_plan(config.plan, Notices(quiet=True))
-        batch = config.batch_size or _automatic_batch(config, rows, processes)
+        batch = config.batch_size or max(processes, _automatic_batch(config, rows, weights))
         config = dataclasses.replace(config, batch_size=batch if ramp is None else base_batch(ramp))
         if config.seesaw:
             ramp = seesaw_plan(config, len(rows))
@@ -89,15 +100,33 @@ class Recipe:
             return Batches(self.rows, self.batch_size, self.config.seed)
         return PlannedBatches(self.rows, self.ramp, self.config.seed)
 
+    def replay_count(self, step: int) -> int:
+        """Return how many rows of ``--replay`` the steps before this one take."""
+        seen = step * self.batch_size if self.ramp is None else self.ramp.batch_sizes[:step].sum()
+        return math.ceil(round(seen * self.config.replay / (1 - self.config.replay), 9))
+
+    def replayed(self, step: int) -> list[np.ndarray]:
+        """Return the rows that ``--replay`` adds to a step's batch."""
+        if not self.replay:
+            return []
+        numbers = range(self.replay_count(step), self.replay_count(step + 1))
+        return [self.replay[number % len(self.replay)] for number in numbers]
+
+    def even_steps(self, steps: int) -> int:
+        """Return the steps that the run would take if its batch did not grow."""
+        return steps if self.ramp is None else -(-self.ramp.total_samples // self.batch_size)
+
+    def guess_rate(self, model: Any, steps: int) -> float:
+        """Return a first guess at the learning rate of a run of so many steps."""
+        spec = spec_of(self.config)
+        calibration = spec.rate_for_pairs if isinstance(self.rows, Pairs) else spec.rate
+        return starting_rate(calibration, weight_scale(model), steps)
+
     def complete(self, model: Any, steps: int, notify: Notices) -> dict[str, Any]:
         """Return the options as they are stored, with those that go by the loaded weights."""
-        config, spec = self.config, spec_of(self.config)
-        own = spec.resolve(config, model, steps, notify) or {}
-        if self.ramp is not None:
-            # The learning rate is that of the run at its first batch.
-            steps = -(-self.ramp.total_samples // self.batch_size)
-        calibration = spec.rate_for_pairs if isinstance(self.rows, Pairs) else spec.rate
-        lr = config.lr or automatic_rate(calibration, weight_scale(model), steps)
+        config = self.config
+        own = spec_of(config).resolve(config, model, steps, notify) or {}
+        lr = config.lr or self.guess_rate(model, self.even_steps(steps))
         return {"batch_size": self.batch_size, "order": config.order, "lr": lr} | own
 
     def workload(self, info: ModelInfo, processes: int) -> Workload:
@@ -110,6 +139,8 @@ class Recipe:
             numbers = np.resize(np.argsort(ends)[::-1], self.largest_batch)
         share = sorted(numbers, key=lambda number: -ends[number])[: -(-len(numbers) // processes)]
         rows = [side[number] for number in share for side in sides(self.rows)]
+        added = self.replay_count(1) * self.largest_batch / self.batch_size
+        rows += [np.arange(REPLAY_TOKENS)] * math.ceil(added / processes)
         dtype = getattr(torch, info.dtype or "float32")
         source = getattr(info.config, "dtype", None)
         return Workload(
@@ -119,17 +150,19 @@ class Recipe:
             collate(rows, torch.device("cpu")),
             len(sides(self.rows)),
             Batching.expected(info.skeleton),
+            processes,
         )
 
     def warn(self, processes: int, notify: Notices) -> None:
         """Tell the user what this optimizer makes of two voters, and of a single pair."""
         spec = spec_of(self.config)
-        if processes == 2 and spec.reduction == "vote":
+        if processes == 2 and self.config.reduce == "vote":
             notify(
                 "Two voters tie whenever their signs differ, and a tie moves nothing: nearly half "
                 "of the weights stay put in each step. An odd number of processes avoids that."
             )
-        if spec.takes_signs and isinstance(self.rows, Pairs) and self.batch_size <= processes:
+        voters = processes if self.config.reduce == "vote" else 1
+        if spec.takes_signs and isinstance(self.rows, Pairs) and self.batch_size <= voters:
             notify(
                 "With one pair in a process's step, a sign step is the same whatever --beta and "
                 "--margin are. Raise --batch-size, or use another --optimizer."
@@ -145,9 +178,11 @@ def check_batch(config: FinetuneConfig, processes: int) -> None:
         )
 
 
-def _automatic_batch(config: FinetuneConfig, rows: Rows | Pairs, processes: int) -> int:
+def _automatic_batch(config: FinetuneConfig, rows: Rows | Pairs, weights: int) -> int:
+    seen = math.inf if config.epochs is None else config.epochs * len(rows)
     batch = _BATCH
-    if config.epochs is not None:
-        least = _LEAST_PAIRS if isinstance(rows, Pairs) else 1
-        batch = min(batch, max(least, int(config.epochs * len(rows) / _LEAST_STEPS)))
-    return -(-batch // processes) * processes
+    if weights >= _LARGE_MODEL:
+        filling = math.ceil(_LARGE_MODEL_TOKENS / rows.index["length"].mean())
+        batch = max(batch, int(min(filling, len(rows), seen / (2 * _LEAST_STEPS))))
+    least = _LEAST_PAIRS if isinstance(rows, Pairs) else 1
+    return int(min(batch, max(least, seen / _LEAST_STEPS)))

@@ -19,6 +19,8 @@ class ModelShapes:
         largest_layer: Its parameters.
         largest_matrix: The elements of the largest parameter of a layer.
         stacked: The most elements that a layer has in stacks of experts.
+        heads: The attention heads of a layer.
+        outside: The weights that lie outside the layers, such as the embeddings.
         matrix_sides: The sum of the matrices' rows and columns.
         short_sides: The sum of the lesser of those.
         squared_sides: The sum of their squares.
@@ -31,6 +33,8 @@ class ModelShapes:
     layers: int
     width: int
     vocabulary: int
+    heads: int
+    outside: int
     largest_layer: int
     largest_matrix: int
     stacked: int
@@ -47,17 +51,21 @@ class ModelShapes:
         by_layer = [[p for p in layer.parameters() if p.ndim > 1] for layer in layers]
         matrices = [(p.shape[:-2].numel(), *p.shape[-2:]) for layer in by_layer for p in layer]
         # A token passes through this many of a mixture's stacked experts.
-        chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+        config = model.config.get_text_config()
+        chosen = getattr(config, "num_experts_per_tok", None)
         chosen = chosen if isinstance(chosen, int) else 1
         sides = (
             sum(sum(p.shape[-2:]) * (chosen if p.ndim == 3 else 1) for p in x) for x in by_layer
         )
         vocabulary, width = model.get_input_embeddings().weight.shape
+        parameters = sum(p.numel() for p in model.parameters())
         return cls(
-            parameters=sum(p.numel() for p in model.parameters()),
+            parameters=parameters,
             layers=len(layers),
             width=width,
             vocabulary=vocabulary,
+            heads=getattr(config, "num_attention_heads", None) or 0,
+            outside=parameters - sum(p.numel() for layer in layers for p in layer.parameters()),
             largest_layer=max(sum(p.numel() for p in layer.parameters()) for layer in layers),
             largest_matrix=max((n * rows * columns for n, rows, columns in matrices), default=0),
             stacked=max(sum(p.numel() for p in layer if p.ndim == 3) for layer in by_layer),

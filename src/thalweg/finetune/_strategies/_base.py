@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from thalweg.finetune._output._checkpoint import TrainerState
@@ -26,10 +27,12 @@ class Strategy(Protocol):
 
     Attributes:
         model: The modules. A strategy need not keep their weights in them between calls.
+        device: Where this process computes.
         placement: As it is once the weights are in.
     """
 
     model: Any
+    device: torch.device
     placement: Placement
 
     def start(self, recipe: Recipe, *, fresh: bool) -> None:
@@ -40,6 +43,9 @@ class Strategy(Protocol):
 
     def score(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Return each row's log-probability of its trained tokens."""
+
+    def predict(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        """Return for each row how many of its trained tokens are the model's likeliest."""
 
     def generate(self, ids: Tensor, mask: Tensor, settings: Any) -> Tensor:
         """Continue prompts that are padded on the left, by a ``GenerationConfig``."""

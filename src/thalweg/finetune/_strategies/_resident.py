@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from thalweg.errors import TrainingError
 from thalweg.finetune._data._batches import collate
 from thalweg.finetune._model._instant import compress, report_audit
 from thalweg.finetune._model._load import check_passes
+from thalweg.finetune._model._mapped import FILE_WINDOW
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._optimizers._specs import spec_of
 from thalweg.finetune._output._checkpoint import TrainerState, load_checkpoint, save_checkpoint
@@ -39,6 +40,7 @@ _CLIP_NORM = 1.0
 _FLOAT16_LOSS_SCALE = 128.0
 # What the process can grow by between two looks at the heap.
 _HEAP_MARGIN = 48 * 2**20
+_POSITIONS_AT_ONCE = 32
 
 
 class Resident:
@@ -47,35 +49,46 @@ class Resident:
     def __init__(
         self,
         model: Any,
+        device: torch.device,
         placement: Placement,
         dist: DistContext,
         notify: Notices,
         held: contextlib.ExitStack,
     ) -> None:
-        self.model, self._dist, self._notify = model, dist, notify
+        self.model, self.device, self._dist, self._notify = model, device, dist, notify
         self._config, self._spec = placement.config, spec_of(placement.config)
         self._heap = Heap(0, on_cpu=placement.hardware.on_cpu)
-        with self._heap.watching(model):
-            check_passes(model, self._config.model, notify)
-            # The dtype is not known beforehand if the model's configuration names none.
-            workload = dataclasses.replace(placement.workload, dtype=model.dtype)
-            self.placement = measured(model, dataclasses.replace(placement, workload=workload))
+        # The model that computes.
+        self._module = model
+        # The dtype is not known beforehand if the model's configuration names none.
+        workload = dataclasses.replace(placement.workload, dtype=model.dtype)
+        self.placement = self._place(dataclasses.replace(placement, workload=workload))
         self.placement.check_fits()
         self._loss_scale = _FLOAT16_LOSS_SCALE if model.dtype == torch.float16 else 1.0
         self._narrow = [(p, p.dtype) for p in model.parameters() if self.placement.wide]
         for parameter, _ in self._narrow:
             parameter.data = parameter.data.float()
-        self._heap.ceiling = self.placement.memory_bytes - _HEAP_MARGIN
-        held.enter_context(self._heap.watching(model))
+        # Without the caller's own memory, a run in a notebook would trim its heap all the time.
+        self._heap.ceiling = (
+            self.placement.memory_bytes + placement.hardware.uncounted - _HEAP_MARGIN
+        )
+        self._heap.ceiling -= FILE_WINDOW if self.placement.in_file else 0
+        held.enter_context(self._heap.watching(self._module))
+
+    def _place(self, placement: Placement) -> Placement:
+        """Check the loaded model, and return the placement for what it really allows and saves."""
+        with self._heap.watching(self.model):
+            check_passes(self.model, self._config.model, self._notify)
+            return measured(self.model, placement)
 
     def start(self, recipe: Recipe, *, fresh: bool) -> None:
         """Build the optimizer for a complete recipe; ``fresh`` is false if a restore follows."""
         self._config = recipe.config
-        self._attached = self._spec.build(self.model, recipe.config, recipe.version)
+        self._attached = self._spec.build(self._module, recipe.config, recipe.version)
         self._instant = compress(self.model) if self._config.instant else None
-        self._optimizer, self._runner = self._attached.optimizer, self.model
+        self._optimizer, self._runner = self._attached.optimizer, self._module
         self._trained = [p for group in self._optimizer.param_groups for p in group["params"]]
-        if self._dist.size > 1 and self._spec.reduction == "ddp":
+        if self._dist.size > 1 and self._spec.needs_ddp:
             # Looking for unused parameters also keeps the buckets, and so the order of the sums,
             # the same after a resume.
             self._runner = DistributedDataParallel(
@@ -101,22 +114,21 @@ class Resident:
         optimizer.zero_grad()
         return StepResult(loss, self._skipped() - skipped)
 
-    @torch.no_grad()
     def score(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Return each row's log-probability of its trained tokens."""
-        found = np.zeros(len(rows))
-        # One at a time, so that a row's score is the same under any budget.
-        for number in range(self._dist.rank, len(rows), self._dist.size):
-            batch = collate([rows[number]], self.model.device)
-            found[number] = float(causal_lm_logps(self.model, *batch))
-        return np.array(self._dist.all_reduce_sum(*found.tolist()))
+        return self._each_row(causal_lm_logps, rows)
+
+    def predict(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        """Return for each row how many of its trained tokens are the model's likeliest."""
+        return self._each_row(_count_likeliest, rows)
 
     @torch.no_grad()
     def generate(self, ids: Tensor, mask: Tensor, settings: Any) -> Tensor:
         """Continue prompts that are padded on the left, by a ``GenerationConfig``."""
-        ids, mask = ids.to(self.model.device), mask.to(self.model.device)
-        with float32_compute(self.model):
-            return self.model.generate(ids, attention_mask=mask, generation_config=settings)
+        ids, mask = ids.to(self.device), mask.to(self.device)
+        native = self.placement.bf16_products
+        with contextlib.nullcontext() if native else float32_compute(self._module):
+            return self._module.generate(ids, attention_mask=mask, generation_config=settings)
 
     def save(self, path: Path, state: TrainerState) -> None:
         """Write a checkpoint."""
@@ -158,6 +170,17 @@ class Resident:
             lambda: write_weights(folder, self.model, self._config, self._notify)
         )
 
+    @torch.no_grad()
+    def _each_row(self, measure: Callable[..., Tensor], rows: Sequence[np.ndarray]) -> np.ndarray:
+        """Measure one row at a time, so that its figure is the same under any budget."""
+        size = self._dist.size
+        # Every process takes as many passes as the others, the last of them perhaps with no row.
+        found = np.zeros(-(-len(rows) // size) * size)
+        for number in range(self._dist.rank, len(found), size):
+            batch = collate(list(rows[number : number + 1]), self.device)
+            found[number] = float(measure(self._module, *batch))
+        return np.array(self._dist.all_reduce_sum(*found[: len(rows)].tolist()))
+
     def _audit(self, instant: Instant, recipe: Recipe) -> None:
         """Say what ``--instant`` does to the gradients, from two steps' rows."""
         batches, largest = recipe.batches(), self.placement.largest
@@ -171,7 +194,7 @@ class Resident:
 
     def _weights(self) -> dict[str, Tensor]:
         trained = set(map(id, self._trained))
-        return {n: p.detach() for n, p in self.model.named_parameters() if id(p) in trained}
+        return {n: p.detach() for n, p in self._module.named_parameters() if id(p) in trained}
 
     def _skipped(self) -> int:
         return getattr(self._optimizer, "skipped_tensors", 0)
@@ -198,7 +221,7 @@ class Resident:
                 raise
             # Weights may have moved already, or other processes hold half of this step.
             size = passes.micro_batch_size
-            if size <= 1 or self._spec.in_backward or self._runner is not self.model:
+            if size <= 1 or self._spec.in_backward or self._runner is not self._module:
                 raise TrainingError(
                     "Out of memory; the last checkpoint is whole. Free some memory and run the "
                     "command again, or add --memory lean or a lower size."
@@ -213,10 +236,10 @@ class Resident:
         size = max(1, len(rows)) if self._spec.in_backward else passes.micro_batch_size
         parts = [rows[start : start + size] for start in range(0, len(rows), size)] or [[]]
         # A mean over the processes follows, and each one's loss is already its share of the whole.
-        factor = self._loss_scale * (1 if self._spec.reduction == "vote" else self._dist.size)
+        factor = self._loss_scale * (1 if self._config.reduce == "vote" else self._dist.size)
         losses = []
         for part in parts:
-            waits = self._runner is not self.model and part is not parts[-1]
+            waits = self._runner is not self._module and part is not parts[-1]
             with self._runner.no_sync() if waits else contextlib.nullcontext():
                 loss = objective.share(self._runner, part, **self._options(passes))
                 # NaN reaches every gradient, so that all processes skip the step together.
@@ -232,3 +255,18 @@ class Resident:
         norm = torch.linalg.vector_norm(torch.stack(norms))
         torch.nn.utils.clip_grads_with_norm_(self._trained, _CLIP_NORM * self._loss_scale, norm)
         return bool(norm.isfinite())
+
+
+def _count_likeliest(model: Any, ids: Tensor, labels: Tensor) -> Tensor:
+    """Count the labels of one row that are the likeliest token, a few positions at a time."""
+    trained, hits = labels[0, 1:] >= 0, []
+
+    def pick(head: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        parts = inputs[0][0, -ids.shape[1] : -1][trained].split(_POSITIONS_AT_ONCE)
+        picked = torch.cat([head.forward(part).argmax(-1) for part in parts])
+        hits.append((picked == labels[0, 1:][trained]).sum())
+        return inputs[0][:, -1:]
+
+    with model.get_output_embeddings().register_forward_pre_hook(pick), float32_compute(model):
+        model(input_ids=ids, use_cache=False)
+    return hits[0]

@@ -4,9 +4,8 @@ import math
 from importlib import resources
 from typing import Any
 
+import jinja2
 import numpy as np
-import torch
-from transformers import GenerationConfig
 
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._batches import count_trained
@@ -17,7 +16,9 @@ from thalweg.finetune._data._store import Rows
 from thalweg.finetune._model._load import ModelInfo
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._strategies._base import Strategy
+from thalweg.finetune._train._chat import answer_probes, generate
 from thalweg.finetune._train._preference import score_pairs
+from thalweg.finetune._train._verdict import paired_interval
 
 _GENERAL_ROW, _TRAINED_ROWS = 128, 4
 _NEW_TOKENS, _LONGEST_PROMPT, _TEXT_PROMPT = 40, 256, 16
@@ -31,28 +32,56 @@ class Evaluator:
     ) -> None:
         self._info, self._data, self._config, self._notify = info, data, config, notify
         self._samples = SampleGenerator(info, sides(data.held_out)[0], config.samples, data.summary)
-        self.cases = self._samples.cases
+        self.cases, self._stops = self._samples.cases, data.summary["stop_ids"]
 
-    def score(self, strategy: Strategy, *, trained: bool) -> dict[str, Any]:
-        """Return the held-out loss, the loss on general text and the sample answers."""
+    def score(self, strategy: Strategy, *, trained: bool, chats: bool) -> dict[str, Any]:
+        """Return the losses and the answers. ``chats`` is whether the source is a chat model."""
         train, held_out = self._data.train, self._data.held_out
         scores: dict[str, Any]
         if isinstance(held_out, Pairs):
             scores = score_pairs(strategy if trained else None, held_out, self._config)
         else:
-            scores = {"eval_loss": mean_loss(strategy, held_out)}
+            rows = [held_out[number] for number in range(len(held_out))]
+            losses = -strategy.score(rows)
+            scores = {"eval_loss": _mean(losses, rows)}
+            scores["row_losses"] = None if scores["eval_loss"] is None else losses.tolist()
         if not len(held_out) and isinstance(train, Rows):
             # With nothing held out, these still show a run that ruined the model.
             some = train.take(np.argsort(train.index["content"])[:_TRAINED_ROWS])
             scores["train_loss"] = mean_loss(strategy, some)
         scores["general_loss"] = mean_loss(strategy, general_rows(self._info))
-        return scores | {"answers": self._samples.answer(strategy, self._notify)}
+        scores |= {"answers": [], "chat": []}
+        try:
+            scores["answers"] = self._samples.answer(strategy)
+            if chats and self._config.samples:
+                scores["chat"] = answer_probes(strategy, self._info, self._stops)
+        except (RuntimeError, ValueError, LookupError, jinja2.TemplateError) as error:
+            # The answers are no reason to lose a run.
+            self._notify(f"The report lacks sample answers, since generating failed: {error}")
+        return scores
+
+    def compare(self, before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+        """Return how sure the change in the held-out loss is, and how far its rows are unseen."""
+        train, held_out = self._data.train.index, self._data.held_out.index
+        seen = np.isin(held_out["content"], train["content"])
+        asked = np.isin(held_out["document"], train["document"]) & ~seen
+        text = self._data.summary["format"] == "text"
+        found: dict[str, Any] = {"eval_rows_trained": int(seen.sum()), "eval_change_interval": None}
+        found["eval_prompts_trained"] = 0 if text else int(asked.sum())
+        if before.get("row_losses") and after.get("row_losses"):
+            change = paired_interval(before["row_losses"], after["row_losses"], held_out["trained"])
+            found["eval_change_interval"] = None if change is None else list(change[1:])
+        return found
 
 
 def mean_loss(strategy: Strategy, rows: Rows | list[np.ndarray]) -> float | None:
     """Return the loss of a trained token, on average; None if there is none or it is not finite."""
     listed = [rows[number] for number in range(len(rows))]
-    loss, count = -float(strategy.score(listed).sum()), count_trained(listed)
+    return _mean(-strategy.score(listed), listed)
+
+
+def _mean(losses: np.ndarray, rows: list[np.ndarray]) -> float | None:
+    loss, count = float(losses.sum()), count_trained(rows)
     return loss / count if count and math.isfinite(loss) else None
 
 
@@ -84,29 +113,10 @@ class SampleGenerator:
             prompt, wanted = self._prompts[-1], answer.tolist()
             self.cases.append({"prompt": self._decode(prompt), "wanted": self._decode(wanted)})
 
-    def answer(self, strategy: Strategy, notify: Notices) -> list[str]:
+    def answer(self, strategy: Strategy) -> list[str]:
         """Return the model's answer to each prompt."""
-        if not self._prompts:
-            return []
-        width, pad = max(map(len, self._prompts)), self._stops[0]
-        ids = [[pad] * (width - len(prompt)) + prompt for prompt in self._prompts]
-        mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in self._prompts]
-        config = GenerationConfig(
-            max_new_tokens=self._new_tokens,
-            do_sample=False,
-            eos_token_id=self._stops,
-            pad_token_id=pad,
-        )
-        try:
-            out = strategy.generate(torch.tensor(ids), torch.tensor(mask), config)
-        except (RuntimeError, ValueError) as error:
-            # The samples are an illustration, and no reason to lose a run.
-            notify(f"The report has no sample answers, since generating failed: {error}")
-            return []
-        return [self._decode(self._to_stop(row)) for row in out[:, width:].tolist()]
-
-    def _to_stop(self, ids: list[int]) -> list[int]:
-        return ids[: next((i + 1 for i, token in enumerate(ids) if token in self._stops), None)]
+        answers = generate(strategy, self._prompts, self._new_tokens, self._stops)
+        return list(map(self._decode, answers))
 
     def _decode(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -19,12 +19,17 @@ from thalweg.finetune._planner._recipe import Recipe
 from thalweg.finetune._strategies._base import Strategy
 from thalweg.finetune._strategies._distributed import DistContext
 from thalweg.finetune._train._signals import Interrupted, deferred_signals
+from thalweg.finetune._train._validation import Validator
 
 _SAVE_SECONDS, _SAVE_RATIO = 600.0, 20
 _MOST_BAD_STEPS = 10
 
 # Watches each step on the first process, and has no say in it.
 Callback = Callable[[dict[str, Any]], None]
+
+
+class DivergedError(TrainingError):
+    """Step after step had a loss or a gradient that was not finite."""
 
 
 def guess_steps(strategy: Strategy, recipe: Recipe, processes: int) -> int:
@@ -55,6 +60,7 @@ class Trainer:
         folder: Where to save. With None, nothing is saved.
         callbacks: Each is given every step's figures.
         began: When this start of the run began, on the monotonic clock.
+        validator: Scores the held-out rows now and then, and may end the run early.
     """
 
     strategy: Strategy
@@ -65,6 +71,7 @@ class Trainer:
     folder: RunFolder | None
     callbacks: Sequence[Callback]
     began: float
+    validator: Validator | None = None
 
     def __post_init__(self) -> None:
         self._config, self._batches = self.recipe.config, self.recipe.batches()
@@ -76,6 +83,8 @@ class Trainer:
     @property
     def done(self) -> float:
         """The share of the run that is over."""
+        if self.validator is not None and self.validator.out_of_patience:
+            return 1.0
         if isinstance(self._batches, PlannedBatches):
             return self._batches.done(self.state.step)
         if self._config.minutes is None:
@@ -101,13 +110,13 @@ class Trainer:
 
     def update_totals(self) -> None:
         """Bring the run's seconds and peak memory up to now."""
-        state, peak = self.state, peak_memory(self.strategy.model.device)
+        state, peak = self.state, peak_memory(self.strategy.device)
         state.seconds = self._earlier_seconds + time.monotonic() - self.began
         state.peak_memory_bytes = max(state.peak_memory_bytes, peak)
 
     def _train_step(self) -> None:
         started, state = time.monotonic(), self.state
-        rows = self._batches[state.step]
+        rows = self._batches[state.step] + self.recipe.replayed(state.step)
         lr = (self._config.lr or 0.0) * self._rate_factor()
         result = self.strategy.train_step(state.step, rows, lr)
         elapsed = time.monotonic() - started if self.dist.is_main else 0.0
@@ -120,16 +129,17 @@ class Trainer:
         state.skipped_steps += skipped
         state.skipped_tensors += result.skipped_tensors
         self._bad_steps = self._bad_steps + 1 if skipped else 0
+        scores = {} if self.validator is None else self.validator.after_step(last=self.done >= 1)
         if self.dist.is_main:
             self.update_totals()
             figures = {"step": state.step, "loss": loss if finite else None, "lr": lr}
             figures |= {"batch_size": len(rows), "tokens": tokens, "seconds": seconds}
             figures |= {"done": min(1.0, self.done), "peak_memory_bytes": state.peak_memory_bytes}
             for callback in self.callbacks:
-                callback(figures)
+                callback(figures | scores)
         if self._bad_steps >= _MOST_BAD_STEPS:
             advice = " Start again with --force, and a lower --lr or --dtype float32."
-            raise TrainingError(
+            raise DivergedError(
                 f"The loss or a gradient was not finite for {self._bad_steps} steps in a row, up "
                 f"to step {state.step}.{'' if self.folder is None else advice}"
             )
@@ -137,7 +147,9 @@ class Trainer:
     def _rate_factor(self) -> float:
         if self.recipe.ramp is not None:
             return float(self.recipe.ramp.lr_factors[self.state.step])
-        return rate_factor(self.done, 1 / self.steps)
+        return rate_factor(
+            self.done, 1 / self.steps, self._config.lr_scheduler, self._config.warmup
+        )
 
     def _save_is_due(self) -> bool:
         every = self._config.save_every
