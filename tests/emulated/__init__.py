@@ -55,6 +55,9 @@ def call(function, /, *arguments, apple=False, kernels=False, ranks=1, **options
         with pytest.MonkeyPatch.context() as patch:
             # Triton reads this when it is imported, which the server of the forks has done.
             patch.setenv("TRITON_INTERPRET", "1")
+            # Triton may lie outside of the environment.
+            paths = (processes.ENVIRONMENT["PYTHONPATH"], os.environ.get("PYTHONPATH"))
+            patch.setitem(processes.ENVIRONMENT, "PYTHONPATH", os.pathsep.join(filter(None, paths)))
             start = {"ranks": ranks, "cold": kernels and HAS_TRITON}
             done = processes.succeed("-m", __name__, _guard(), job, outcome, *flags, **start)
         print(done.stdout, done.stderr)

@@ -242,6 +242,9 @@ def _register_kernels():
     for name, kernel in (own | {"_copy_from": _copy, "resize_": _resize}).items():
         kernels.impl(name, kernel, "PrivateUse1")
     kernels.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
+    # As between the CPU and CUDA, a tensor's .data may be set to one on the other device.
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        kernels.impl("_has_compatible_shallow_copy_type", lambda a, b: a.layout == b.layout, key)
     # Views change geometry alone, so the CPU's kernels serve as they are.
     views = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
     sets = ("source_Storage", "source_Storage_storage_offset", "source_Tensor")
@@ -313,5 +316,3 @@ def install(*, apple):
     torch.UntypedStorage.clone = lambda storage: (
         _storage_over(storage._host.clone()) if storage.device.type == "emu" else clone(storage)
     )
-    # Module.to() keeps a Parameter object, and so tied weights, only between torch's own devices.
-    torch.__future__.set_swap_module_params_on_conversion(True)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 
+import numpy as np
 import torch
 from torch.nn.attention import varlen
 
@@ -24,11 +25,26 @@ def _varlen_attn(query, key, value, queries, keys, most_queries, most_keys, **op
     return torch.cat(outputs, 2).squeeze(0).transpose(0, 1)
 
 
+def _typed(number):
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    return tl.tensor(TensorHandle(np.array([number], np.float32), tl.float32), tl.float32)
+
+
 def _on_the_host(run, kernel, *args, **kwargs):
     device.note("launches", kernel.fn.__name__)
     options = {name: device.mapped(device.to_host, value) for name, value in kwargs.items()}
     options["grid"] = kwargs["grid"]
-    return run(kernel, *device.mapped(device.to_host, args), **options)
+    args = device.mapped(device.to_host, args)
+    if not kernel.fn.__module__.startswith("liger_kernel"):
+        return run(kernel, *args, **options)
+    # Liger computes in bfloat16, which the interpreter gets wrong, and needs its floats typed.
+    narrow = [a for a in args if torch.is_tensor(a) and a.dtype == torch.bfloat16]
+    wide = {id(a): a.float() for a in narrow}
+    run(kernel, *(_typed(a) if type(a) is float else wide.get(id(a), a) for a in args), **options)
+    for tensor in narrow:
+        tensor.copy_(wide[id(tensor)])
 
 
 def install():

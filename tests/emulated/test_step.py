@@ -15,6 +15,7 @@ from tests.emulated import device
 from tests.lm.test_batching import EXPERTS, gradients, ragged
 from thalweg.lm import causal_lm_logps, causal_lm_loss
 from thalweg.optim import LayerwiseSignSGD, SpectralAdafactor
+from thalweg.optim._memory import device_update_bytes
 
 DEVICES = {"like CUDA": {"kernels": True}, "like MPS": {"apple": True}}
 
@@ -168,6 +169,26 @@ def all_checks():
 def test_a_step_equals_the_cpus_and_does_not_wait(kind):
     launched = emulated.call(all_checks, **DEVICES[kind])
     assert ("step" in launched) == (emulated.HAS_TRITON and kind == "like CUDA")
+
+
+def peaks_of_the_update():
+    model = tiny.model(layers=1, width=512, vocabulary=8192).bfloat16()
+    layer, found = list(model.model.layers[0].parameters()), []
+    sizes = {"layer": sum(p.numel() for p in layer), "matrix": max(p.numel() for p in layer)}
+    bound = device_update_bytes(**sizes, sides=sum(sum(p.shape) for p in layer), width=512, held=2)
+    weights = device.memory.live
+    for kind in (LayerwiseSignSGD, SpectralAdafactor):
+        optimizer = kind(model)
+        with device.watch():
+            causal_lm_loss(model, **tiny.batch(rows=1, length=6)).backward()
+            optimizer.step()
+        found.append((device.memory.peak - weights) / bound)
+    return found
+
+
+def test_the_updates_memory_is_within_its_forecast():
+    shares = emulated.call(peaks_of_the_update)
+    assert 0.5 < max(shares) <= 1, shares
 
 
 def replicas():

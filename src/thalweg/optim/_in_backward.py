@@ -77,7 +77,10 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         layers = [[places[n] for n in block] for block in split_blocks(model, embeddings=False)]
         self._layers = {index: layer for layer in layers for index in layer}
         self._hosts = host_group(process_group) if self._ranks > 1 else None
-        self._skipped, self._unread = 0, dict[torch.device, Tensor]()
+        self._skipped = 0
+        # On each device: this step's flags on skipped tensors, and a count that the host lacks.
+        self._flags: dict[torch.device, list[Tensor]] = {}
+        self._unread: dict[torch.device, Tensor] = {}
         self._backward: int | None = None
         self._held: list[int] = []
         self._reset()
@@ -88,9 +91,15 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
 
         On a device, this is where the warning comes from, and reading it after a step waits.
         """
+        self._count_flags()
         while self._unread:
             self._skip(int(self._unread.popitem()[1]))
         return self._skipped
+
+    def _count_flags(self) -> None:
+        while self._flags:
+            device, flags = self._flags.popitem()
+            self._unread[device] = torch.cat(flags).sum() + self._unread.get(device, 0)
 
     def _read(self, loss: Tensor) -> float:
         """Return a loss, and fetch :attr:`skipped_tensors` in the same wait for the device."""
@@ -119,6 +128,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         self.flush()
         while self._order is not None and not self._order.over:
             self._move_due(self._order.call({}))
+        self._count_flags()
         self._steps += 1
         self._reset()
         return loss
@@ -187,8 +197,8 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
                 self._skip()
         if together:
             with torch.autocast(self._parameters[next(iter(together))].device.type, enabled=False):
-                for count in self._move_together(dict(sorted(together.items()))):
-                    self._skip(count)
+                for flags in self._move_together(dict(sorted(together.items()))):
+                    self._skip(flags)
 
     def _reduce_together(self, gradients: dict[int, Gradient]) -> None:
         """Replace all but the tables' gradients by the ranks', in one collective for each type."""
@@ -211,12 +221,11 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
             else:
                 dist.all_reduce(flat.div_(self._ranks), group=self._group)
 
-    def _skip(self, count: Tensor | int = 1) -> None:
-        if isinstance(count, Tensor) and not count.is_cpu:
-            earlier = self._unread.get(count.device)
-            self._unread[count.device] = count if earlier is None else earlier + count
-        elif count:
-            self._skipped += int(count)
+    def _skip(self, flags: Tensor | int = 1) -> None:
+        if isinstance(flags, Tensor) and not flags.is_cpu:
+            self._flags.setdefault(flags.device, []).append(flags.flatten())
+        elif count := int(flags.sum() if isinstance(flags, Tensor) else flags):
+            self._skipped += count
             warnings.warn(f"{type(self).__name__} skipped a non-finite gradient.", stacklevel=2)
 
     @abc.abstractmethod
@@ -225,12 +234,12 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
 
     @abc.abstractmethod
     def _move_together(self, gradients: dict[int, Gradient]) -> list[Tensor | int]:
-        """Apply those of a layer's gradients that are finite, and return counts of the others."""
+        """Apply those of a layer's gradients that are finite, and return flags on the others."""
 
     def _progress(self) -> dict[str, Any]:
         return {"skipped_tensors": self.skipped_tensors}
 
     def _restore(self, own: dict[str, Any]) -> None:
-        self._skipped, self._unread = own["skipped_tensors"], {}
+        self._skipped, self._flags, self._unread = own["skipped_tensors"], {}, {}
         self._deferred.clear()
         self._reset()

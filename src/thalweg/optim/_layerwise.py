@@ -64,4 +64,4 @@ class LayerwiseSignSGD(InBackwardOptimizer):
         self._reduce_together(gradients)
         for index, sound, device in zip(gradients, broken == 0, devices, strict=True):
             self._sign_step(index, gradients[index], sound.to(device))
-        return [(broken > 0).sum()]
+        return [broken > 0]

@@ -9,6 +9,7 @@ from torch import Tensor
 from thalweg._torch._devices import send
 
 _TABLE = 2**18
+DEVICE_TABLE = 17 * _TABLE
 
 
 def round_into(target: Tensor, exact: Tensor, key: tuple[int, ...]) -> None:
@@ -69,6 +70,6 @@ def _draw(key: tuple[int, ...]) -> tuple[int, int]:
 
 @functools.cache
 def _table(device: torch.device) -> Tensor:
-    size = _TABLE * (2 if device.type == "cpu" else 17)
+    size = 2 * _TABLE if device.type == "cpu" else DEVICE_TABLE
     generator = torch.Generator().manual_seed(0)
     return send(torch.randint(1 << 16, (size,), generator=generator, dtype=torch.int32), device)

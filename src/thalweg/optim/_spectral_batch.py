@@ -62,7 +62,7 @@ class Move:
 
 
 def move_together(moves: Sequence[Move]) -> list[Tensor]:
-    """Step on vectors and matrices. Return counts of those left alone, as they were not finite."""
+    """Step on vectors and matrices. Return flags: whether each was not finite, and left alone."""
     batches = defaultdict(list)
     for number, move in enumerate(moves):
         rank = None if len(move.shape) == 1 else min(RANK, min(move.sides[1:]) // 4)
@@ -75,7 +75,7 @@ def move_together(moves: Sequence[Move]) -> list[Tensor]:
     ]
 
 
-def average_(means: Tensor, now: Tensor, steps: Tensor, live: Tensor) -> Tensor:
+def _average_(means: Tensor, now: Tensor, steps: Tensor, live: Tensor) -> Tensor:
     """Advance the ``live`` rows of moving averages, which are unbiased from their first step."""
     remaining = torch.pow(BETA, steps.add_(live).to(means.dtype))
     share = torch.rsub(remaining, 1 / (1 - BETA), alpha=1 / (1 - BETA)).reciprocal_()
@@ -114,7 +114,7 @@ def _move_vectors(moves: Sequence[Move]) -> Tensor:
     _copy(mine, [move.gradient for move in moves])
     squares = moves[0].shard.sum_(gradients.square())
     finite = squares.amax(1) < math.inf
-    scales = inverse_root(average_(means, squares, steps, finite))
+    scales = inverse_root(_average_(means, squares, steps, finite))
     for targets, sources in zip(kept, padded, strict=True):
         _copy(targets, sources)
     ones = means.new_ones(len(moves))
@@ -124,7 +124,7 @@ def _move_vectors(moves: Sequence[Move]) -> Tensor:
             stacks, scale = (move.weights[None, None], mine[n][None, None]), scales[None, n, span]
             rest = (factors[n : n + 1], move.size, move.shard.start)
             passes.step_(*stacks, (ones[None, :1], scale), None, *rest)
-    return (~finite).sum()
+    return ~finite
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ class _Matrices:
         self.sizes = _sizes(self.shapes, rank, self.like.device, self.like.dtype)
 
     def move(self) -> Tensor:
-        """Step, and return how many of the parameters had a matrix that was left alone."""
+        """Step, and return for each parameter whether a matrix of it was left alone."""
         heights, widths, others, elements = self.sizes
         means = self.like.new_zeros(self.count, self.height + self.width)
         steps = self.like.new_empty(self.count, dtype=torch.int64)
@@ -181,7 +181,7 @@ class _Matrices:
         finite = total < math.inf
         # An expert that no token chose only decays, and learns nothing about its scales.
         live = finite & (total > 0)
-        rows, columns = average_(means, now, steps, live).split([self.height, self.width], 1)
+        rows, columns = _average_(means, now, steps, live).split([self.height, self.width], 1)
         mean = (columns.sum(1) / widths).clamp_(min=TINY)
         scales = inverse_root(rows), inverse_root(columns / mean[:, None])
 
@@ -191,7 +191,7 @@ class _Matrices:
         if self.rank:
             basis = orthonormal(self._project(scales, image, transposed=True)[0])
             image = self._project(scales, basis)[0]
-            left, right, level = excess(image, basis, energy, others, self.passes.polar)
+            left, right, level = excess(image, basis, energy, others, self.passes.clip)
             factors, cut = inverse_root(level / heights), (left, right)
             revival = _revival(self.shapes, self.width, now.device)
             fresh = right.add(revival, alpha=0 if now.is_cpu else _REVIVAL).to(stored.dtype)
@@ -205,7 +205,7 @@ class _Matrices:
         for part in self.parts:
             self._step(part, scales, cut, factors)
         failed = factors.isnan()
-        return failed.any().long() if self.moves[0].stacked else failed.sum()
+        return failed.any() if self.moves[0].stacked else failed
 
     def _state(
         self, means: Tensor, steps: Tensor, bases: Tensor

@@ -4,8 +4,9 @@ The gradient is formed a block of rows at a time. So the column scales are those
 before, and the first step takes two passes.
 """
 
+import collections
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from torch import Tensor
 from thalweg._torch._devices import vocabulary_rows
 from thalweg._torch._sharding import Shard
 from thalweg.optim._kernels._chooser import passes_for
-from thalweg.optim._spectral_batch import average_, state_on
-from thalweg.optim._spectral_rule import BETA, RARE_SHARE, inverse_root, relative
+from thalweg.optim._spectral_batch import state_on
+from thalweg.optim._spectral_rule import BETA, RARE_SHARE, TINY, inverse_root, relative
 from thalweg.optim._state import state_dtype
 from thalweg.optim._update import StepSize, row_chunks
 
@@ -28,7 +29,7 @@ def move_table(
     state: dict[str, Any],
     size: StepSize,
 ) -> Tensor | int:
-    """Step on a process's rows of a table of this height. Return 1 if some were not finite.
+    """Step on a process's rows of a table of this height. Return whether some were not finite.
 
     ``gradient_of`` returns the reduced gradient of some of ``weights``, given the first's number.
     """
@@ -36,17 +37,23 @@ def move_table(
     like = weights.new_empty(0, dtype=state_dtype(weights))
     blocks = list(row_chunks(weights, vocabulary_rows(width)))
 
-    def square_sums(gradient: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-        rows = like.new_zeros(passes.parts(width), 1, len(gradient))
-        columns = like.new_zeros(passes.parts(len(gradient)), 1, width)
-        passes.square_sums_(gradient[None], scale, rows, columns)
-        return rows.sum((0, 1)), columns.sum((0, 1))
+    # Each block has its own place among the partial sums.
+    parts = passes.parts(vocabulary_rows(width))
+    row_sums = like.new_zeros(passes.parts(width), 1, len(weights))
+    column_sums = like.new_zeros(len(blocks), parts, 1, width)
+
+    def gradients(scale: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+        for (start, rows), columns in zip(blocks, column_sums.zero_(), strict=True):
+            span, gradient = slice(start, start + len(rows)), gradient_of(rows, start)[None]
+            passes.square_sums_(gradient, scale, row_sums[..., span], columns)
+            yield span, gradient
+            del gradient
 
     # The count moves to the device once the columns are known, so only a first step waits.
     primed = isinstance(state.get("step"), Tensor)
     if not primed and not (primed := bool(state and state["columns"].any())):
-        sums = (square_sums(gradient_of(rows, start), None)[1] for start, rows in blocks)
-        columns = shard.sum_(sum(sums, like.new_zeros(width))) / height
+        collections.deque(gradients(None), maxlen=0)
+        columns = shard.sum_(column_sums.sum((0, 1, 2))) / height
         if not math.isfinite(total := float(columns.sum())):
             return 1
         state.update(step=0, columns=columns, rows=like.new_zeros(height))
@@ -54,28 +61,25 @@ def move_table(
     state_on(state, weights.device)
 
     share = (1 - BETA) / (1 - torch.pow(BETA, (state["step"] + 1).to(like.dtype)))
-    column_scale = inverse_root(relative(state["columns"]))[None]
-    damping = RARE_SHARE * height * state["columns"].mean()
-    means = state["rows"][shard.start : shard.start + len(weights)]
-    found = [like.new_zeros(width)]
-    for start, rows in blocks:
-        gradient, mean = gradient_of(rows, start), means[start : start + len(rows)]
-        now, columns = square_sums(gradient, column_scale)
+    column_scale, mine = inverse_root(relative(state["columns"]))[None], slice(shard.start, None)
+    damping = (RARE_SHARE * height * state["columns"].mean()).clamp_(min=TINY)
+    # What a row's scale is made of, apart from its own newest squares.
+    earlier, weight = state["rows"][mine] * (1 - share) + damping, share / width
+    one, zero = like.new_ones(1), like.new_zeros(1)
+    for span, gradient in gradients(column_scale):
+        now = row_sums[..., span].sum(0)
+        scales = torch.addcmul(earlier[span], now, weight).rsqrt_(), column_scale
         # NaN if any of it is not finite, and else 1.
-        factor = (now.sum() + columns.sum()).mul_(0).add_(1)[None]
-        torch.where(factor == 1, mean.lerp(now.div_(width), share), mean, out=mean)
-        scales = inverse_root(mean + damping)[None], column_scale
-        passes.step_(rows[None], gradient[None], scales, None, factor, size, shard.start + start)
-        found.append(columns * factor)
+        factor = torch.addcmul(one, now.sum(), zero)
+        passes.step_(
+            weights[None, span], gradient, scales, None, factor, size, shard.start + span.start
+        )
         del gradient
-    columns = torch.stack(found).sum(0)
-    if shard.group is not None:
-        both = torch.cat([columns, like.new_zeros(height)])
-        both[width + shard.start :][: len(means)] = means
-        columns, everyones = shard.sum_(both).split([width, height])
-        state["rows"].copy_(everyones)
-    whole = columns.sum() < math.inf
-    average_(state["columns"], columns / height, state["step"], whole)
-    if not primed:
-        state["step"] = 0
-    return (~whole).long()
+
+    both = torch.cat([column_sums.sum((0, 1, 2)) / height, like.new_zeros(height)])
+    both[width:][mine][: len(weights)] = row_sums.sum((0, 1)) / width
+    whole = shard.sum_(both).sum() < math.inf
+    for name, now in zip(("columns", "rows"), both.split([width, height]), strict=True):
+        torch.where(whole, state[name].lerp(now, share), state[name], out=state[name])
+    state["step"] = state["step"] + whole if primed else 0
+    return ~whole

@@ -65,9 +65,7 @@ def _results(passes: Any, gradient: Tensor) -> list[Tensor]:
     passes.project_(gradient, *scales, cut[1], image, energy)
     weights = gradient.flip(0)
     passes.step_(weights, gradient, scales, cut, like.new_ones(count), StepSize(0.5, 0.5, (0,)), 0)
-    square = torch.eye(RANK, device=like.device) / 2 + sample(count, RANK, RANK, like=like) / 64
-    return [
-        *(part.sum(0) for part in (rows, columns, image, energy)),
-        weights,
-        passes.polar(square),
-    ]
+    lower = sample(count, RANK, RANK, like=like) * torch.logspace(0, -1, RANK).to(like.device)
+    lower /= torch.linalg.vector_norm(lower, dim=(1, 2), keepdim=True)
+    clipped = passes.clip(lower, like.new_full((count,), 0.01))
+    return [*(part.sum(0) for part in (rows, columns, image, energy)), weights, *clipped]

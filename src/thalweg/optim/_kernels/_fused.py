@@ -7,7 +7,7 @@ from torch import Tensor
 
 from thalweg.optim._kernels import _plain, _triton
 from thalweg.optim._rounding import seed_of
-from thalweg.optim._spectral_rule import RANK
+from thalweg.optim._spectral_rule import LEAST_LEVEL, RANK
 from thalweg.optim._update import StepSize
 
 # A program's tile of the sums, of a product and of the step; and a product's span of columns.
@@ -94,14 +94,14 @@ def step_(
     torch.autograd.graph.increment_version(weights)
 
 
-def polar(square: Tensor) -> Tensor:
-    """Return small square matrices with each singular value, which is at most 1, raised to 1."""
-    source = square.contiguous()
-    target = torch.empty_like(source)
-    with torch.cuda.device_of(source):
-        _triton.polar[(len(source),)](
-            *(source, target, source.shape[1], _plain.POLAR_LEAST, _plain.POLAR_GAIN),
-            STEPS=_plain.POLAR_STEPS,
+def clip(lower: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the share of each direction that lies above the level, and the level's square."""
+    share, level = lower.new_empty(lower.shape), rest.new_empty(rest.shape)
+    with torch.cuda.device_of(lower):
+        _triton.clip[(len(lower),)](
+            *(*_strided(lower, 3), rest.contiguous(), share, level, lower.shape[1]),
+            *(LEAST_LEVEL**2, _plain.POLAR_LEAST, _plain.POLAR_GAIN),
+            STEPS=_plain.STEPS,
             RANK=RANK,
         )
-    return target
+    return share, level

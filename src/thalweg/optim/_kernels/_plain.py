@@ -10,10 +10,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from thalweg.optim._spectral_rule import LEAST_LEVEL, TINY
 from thalweg.optim._update import StepSize, chunk_size
 
-# Newton-Schulz steps, and the least singular value that they take to 1.
-POLAR_STEPS, POLAR_LEAST = 17, 2e-5
+# The steps of each small iteration, and the least singular value that they take to 1.
+STEPS, POLAR_LEAST = 17, 2e-5
 # Below the square root of 3, at which a singular value of 1 would fall to 0.
 POLAR_GAIN = 1.69
 
@@ -85,13 +86,40 @@ def step_(
             moved.addcmul_(u, times, value=-size.lr)
 
 
-def polar(square: Tensor) -> Tensor:
-    """Return small square matrices with each singular value, which is at most 1, raised to 1.
+def clip(lower: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the share of each direction that lies above the level, and the level's square.
 
-    Each step is scaled for the least value that remains (Chen and Chow, 2014).
+    With ``s`` the root of ``lower @ lower.mT``, whose trace is 1, the share is
+    ``1 - level / max(s, level)``. The level's square is ``rest``, or its floor. It is NaN if the
+    share is not finite.
+    """
+    power = gram = lower @ lower.mT
+    for _ in range(3):
+        power = power @ power
+    top = _trace(power @ gram) / _trace(power).clamp_(min=TINY)
+    level = torch.maximum(rest, LEAST_LEVEL**2 * top).clamp_(min=LEAST_LEVEL**4)
+    inverse = eye = torch.eye(lower.shape[1], dtype=lower.dtype, device=lower.device)
+    floor = level.sqrt().clamp_(max=1)[:, None, None]
+    above = lower @ _polar(lower).mT - floor * eye
+    # max(s, l) = l + (d + |d|) / 2 for d = s - l.
+    raised = floor * eye + (above + above @ _polar(above)) / 2
+    for _ in range(STEPS):
+        inverse = inverse @ torch.baddbmm(eye, raised, inverse.expand_as(raised), beta=2, alpha=-1)
+    share = eye - floor * inverse
+    return share, level + 0 * share.sum((1, 2))
+
+
+def _trace(square: Tensor) -> Tensor:
+    return square.diagonal(dim1=1, dim2=2).sum(1)
+
+
+def _polar(square: Tensor) -> Tensor:
+    """Raise each singular value, which is at most 1, to 1.
+
+    Each Newton-Schulz step is scaled for the least value that remains (Chen and Chow, 2014).
     """
     least = POLAR_LEAST
-    for _ in range(POLAR_STEPS):
+    for _ in range(STEPS):
         gain = min(POLAR_GAIN, (3 / (1 + least + least**2)) ** 0.5)
         linear, cubic = 1.5 * gain, -0.5 * gain**3
         square = torch.baddbmm(square, square, square.mT @ square, beta=linear, alpha=cubic)

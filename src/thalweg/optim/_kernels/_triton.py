@@ -148,16 +148,45 @@ def step(
 
 
 @triton.jit
-def polar(source, target, rank, least, most_gain, STEPS: tl.constexpr, RANK: tl.constexpr):
-    """Take one small matrix through all of its Newton-Schulz steps."""
-    first, ranks = tl.program_id(0) * rank * rank, tl.arange(0, RANK)
-    square = _tile(source + first, rank, 1, ranks, ranks, rank, rank)
+def _exact(left, right):
+    return tl.dot(left, right, input_precision="ieee")
+
+
+@triton.jit
+def _polar(square, least, most_gain, STEPS: tl.constexpr):
     low = tl.zeros((1, 1), tl.float32) + least
     for _ in range(STEPS):
         gain = tl.minimum(tl.sqrt(3.0 / (1.0 + low + low * low)), most_gain)
         linear, cubic = 1.5 * gain, -0.5 * gain * gain * gain
-        gram = tl.dot(tl.trans(square), square, input_precision="ieee")
-        square = linear * square + cubic * tl.dot(square, gram, input_precision="ieee")
+        square = linear * square + cubic * _exact(square, _exact(tl.trans(square), square))
         low = linear * low + cubic * low * low * low
+    return square
+
+
+@triton.jit
+def clip(
+    factor, f_matrix, f_row, f_column, rests, shares, levels,
+    rank, least_level, least, most_gain, STEPS: tl.constexpr, RANK: tl.constexpr,
+):  # fmt: skip
+    """Take one small matrix through all of its iterations."""
+    matrix, ranks = tl.program_id(0), tl.arange(0, RANK)
+    lower = _tile(factor + matrix * f_matrix, f_row, f_column, ranks, ranks, rank, rank)
+    eye = (ranks[:, None] == ranks[None, :]).to(tl.float32)
+    gram = _exact(lower, tl.trans(lower))
+    power = gram
+    for _ in range(3):
+        power = _exact(power, power)
+    top = tl.sum(power * gram) / tl.maximum(tl.sum(power * eye), 1e-30)
+    rest = tl.load(rests + matrix).to(tl.float32)
+    level = tl.maximum(tl.maximum(rest, least_level * top), least_level * least_level)
+    floor = tl.minimum(tl.sqrt(level), 1.0)
+    above = _exact(lower, tl.trans(_polar(lower, least, most_gain, STEPS))) - floor * eye
+    raised = floor * eye + (above + _exact(above, _polar(above, least, most_gain, STEPS))) * 0.5
+    inverse = eye
+    for _ in range(STEPS):
+        inverse = _exact(inverse, 2.0 * eye - _exact(raised, inverse))
+    share = eye - floor * inverse
     inside = (ranks[:, None] < rank) & (ranks[None, :] < rank)
-    tl.store(target + first + ranks[:, None] * rank + ranks[None, :], square, inside)
+    tl.store(shares + (matrix * rank + ranks[:, None]) * rank + ranks[None, :], share, inside)
+    # Triton's maximum drops a NaN.
+    tl.store(levels + matrix, level + 0.0 * (tl.sum(share) + rest))
