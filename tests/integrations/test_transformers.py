@@ -5,7 +5,7 @@ from transformers import Trainer
 from tests import processes, tiny
 from tests.integrations.trainers import BATCHES, LeanTrainer, trainer, with_sgd
 from tests.optim.reference import reference_step
-from thalweg.optim import ABSignSGD
+from thalweg.optim import ABSignSGD, SpectralAdafactor
 
 
 def test_training_and_evaluation_equal_the_stock_trainer(tmp_path):
@@ -43,6 +43,26 @@ def test_mixed_precision_stays_lean_and_close_to_the_stock_trainer(tmp_path):
     torch.testing.assert_close(
         tiny.weights(lean.model), tiny.weights(stock.model), rtol=0, atol=5e-3
     )
+
+
+@pytest.mark.filterwarnings("error:.*(falls back|stock pass)")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_bf16_forms_no_logits_even_where_they_are_large(tmp_path, dtype):
+    model, widths = tiny.model(initializer_range=1.0).to(dtype), []
+    model.lm_head.register_forward_hook(lambda _, args, out: widths.append(out.shape[1]))
+    trainer(
+        LeanTrainer, model, torch.optim.SGD(model.parameters(), 0.1), tmp_path, bf16=True
+    ).train()
+    assert widths[-6:] == [1] * 6
+
+
+def test_a_loss_scaler_is_refused_before_a_weight_moves_inside_backward(tmp_path):
+    model = tiny.model()
+    made = trainer(LeanTrainer, model, SpectralAdafactor(model), tmp_path)
+    made.accelerator.scaler = torch.amp.GradScaler(tiny.DEVICE.type)
+    with pytest.raises(ValueError, match="GradScaler of fp16=True"):
+        made.train()
+    assert not tiny.moved(tiny.weights(model), tiny.weights(tiny.model()))
 
 
 def test_what_needs_logits_is_refused(tmp_path):

@@ -4,12 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from thalweg._torch._voting import bare_if_voting
 from thalweg.errors import InputError
 from thalweg.lm import causal_lm_loss
+from thalweg.optim import LayerwiseSignSGD, SpectralAdafactor
 
+_IN_BACKWARD = (LayerwiseSignSGD, SpectralAdafactor)
 _USED = {"input_ids", "labels", "attention_mask", "position_ids"}
+# What a packed batch has for the kernels, beside the positions that say the same.
+_BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+_IGNORED = -100
 
 
 class LeanLossMixin:
@@ -18,6 +24,9 @@ class LeanLossMixin:
     List it before ``Trainer``, and pass the optimizer as ``optimizers=(optimizer, None)``. It
     works with any optimizer, with accumulation, checkpointing and resuming. Under ``torchrun`` a
     sign optimizer votes, and the trainer's DDP wrapper is bypassed.
+
+    It takes the packed and the padding-free batches of TRL and of ``DataCollatorWithFlattening``.
+    No sequence sees another, whatever the model's attention implementation.
 
     Evaluation is lean too when it needs only the loss; with ``compute_metrics`` it gets the
     stock pass and its logits. Label smoothing, ``compute_loss_func`` and inputs other than tokens
@@ -40,11 +49,16 @@ class LeanLossMixin:
         if return_outputs:
             stock: Any = super()
             return stock.compute_loss(model, inputs, True, num_items_in_batch)
-        _check(self, inputs)
+        sequences = _sequences(inputs)
+        _check(self, sequences or inputs)
         # Otherwise the trainer divides by the accumulation steps, and expects a mean.
         total = num_items_in_batch if self.model_accepts_loss_kwargs else None
-        batch = {name: value for name, value in inputs.items() if name in _USED}
-        loss = causal_lm_loss(bare_if_voting(model), **batch, num_items=total)
+        batch = {name: value for name, value in (sequences or inputs).items() if name in _USED}
+        speed: dict[str, Any] = {"pack": sequences is not None, "bf16_products": self.args.bf16}
+        # The trainer's own autocast lies inside the model's forward, where the lean pass cannot
+        # see it, and would take its rounding for a head that it does not reproduce.
+        with self.accelerator.autocast():
+            loss = causal_lm_loss(bare_if_voting(model), **batch, num_items=total, **speed)
         if total is not None and self.args.average_tokens_across_devices:
             return loss * self.accelerator.num_processes
         return loss
@@ -64,7 +78,39 @@ class LeanLossMixin:
             return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
 
 
+def _sequences(inputs: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a packed batch with a row for each of its sequences; None for any other batch."""
+    positions, labels = inputs.get("position_ids"), inputs.get("labels")
+    if positions is None or labels is None or inputs.get("attention_mask") is not None:
+        return None
+    starts = positions == 0
+    counts_up = (starts[..., 1:] | (positions.diff() == 1)).all() and starts[..., 0].all()
+    # A label on a sequence's first token would be predicted from the sequence before it.
+    if positions.shape != labels.shape or not counts_up:
+        return None
+    if (labels[:, 1:][starts[:, 1:]] != _IGNORED).any():
+        return None
+    cuts = starts.flatten().nonzero()[1:, 0].tolist()
+    rows = {name: value for name, value in inputs.items() if name not in _BOUNDARIES}
+    for name, padding in (("input_ids", 0), ("labels", _IGNORED)):
+        parts = list(inputs[name].flatten().tensor_split(cuts))
+        rows[name] = pad_sequence(parts, batch_first=True, padding_value=padding)
+    return rows | {"position_ids": None}
+
+
 def _check(trainer: Any, inputs: dict[str, Any]) -> None:
+    if getattr(trainer.args, "loss_type", "nll") != "nll":
+        raise InputError(
+            f"LeanLossMixin computes the usual loss, and not loss_type={trainer.args.loss_type!r}. "
+            "Drop that, or use the stock trainer."
+        )
+    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    scaler = trainer.accelerator.scaler
+    if scaler is not None and scaler.is_enabled() and isinstance(optimizer, _IN_BACKWARD):
+        raise InputError(
+            f"{type(optimizer).__name__} moves weights inside backward, before the GradScaler of "
+            "fp16=True can check or unscale their gradients. Use bf16=True, or neither."
+        )
     if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
         raise InputError(
             "LeanLossMixin forms no logits, so it cannot use label_smoothing_factor or "
