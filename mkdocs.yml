@@ -56,10 +56,15 @@ nav:
   - Limits: limits.md
   - Guides:
       - Installing: install.md
+      - From rows to a served model: tutorial.md
       - Fine-tuning: finetune.md
       - Will it fit?: fit.md
       - Training data: data.md
       - Models: models.md
+      - Evaluating: evaluate.md
+      - Using and sharing a model: serving.md
+      - Config files and trackers: iterating.md
+      - In your own Trainer: trainers.md
       - Several machines: machines.md
       - Fair comparison: compare.md
       - Checking the papers: verify.md

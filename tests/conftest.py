@@ -17,7 +17,10 @@ import hypothesis
 import pytest
 
 from tests import tiny
+from thalweg.finetune._model._quantised import import_bitsandbytes
 
+# Before peft can import it in a way that fetches a kernel from the hub.
+import_bitsandbytes()
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -61,6 +64,12 @@ def blank_plots(monkeypatch):
     """Drawing is half of a tiny run, so tests that look at no picture leave it out."""
     for kind in ("Lines", "Bars", "Intervals"):
         monkeypatch.setattr(f"thalweg._report.{kind}.image", lambda plot: "")
+
+
+@pytest.fixture
+def quick_runs(monkeypatch, blank_plots):
+    """Scoring the general text is most of the other half."""
+    monkeypatch.setattr("thalweg.finetune._train._evaluation.general_rows", lambda info: [])
 
 
 @pytest.fixture

@@ -11,4 +11,7 @@ import pytest
 import trl.trainer.dpo_trainer
 from transformers import LlamaForCausalLM, Trainer
 
+from thalweg.finetune._model._quantised import import_bitsandbytes
+
+import_bitsandbytes()
 gc.freeze()

@@ -21,7 +21,7 @@ def test_the_flags_and_both_functions_have_the_same_options_and_defaults():
     seen = []
     for function in (command, finetune, preview):
         given = inspect.signature(function).parameters
-        assert given.keys() - {"dry_run", "as_json", "on_step"} == names
+        assert given.keys() - {"context", "config", "dry_run", "as_json", "on_step"} == names
         defaults = {name: given[name].default for name in names} | {"out": None}
         seen.append(FinetuneConfig.from_arguments(**defaults | {"model": "m", "data": "d"}))
     assert seen[0] == seen[1] == seen[2]

@@ -64,6 +64,15 @@ def test_all_get_the_same_time_tuning_batch_and_seeds(llama, rows_file, tmp_path
     assert {path.name for path in out.iterdir()} == kept
 
 
+def test_qlora_is_an_arm(llama, tmp_path, jobs, monkeypatch):
+    monkeypatch.setattr(_trial, "general_rows", lambda info: [])
+    options = SHORT | {"minutes": 0.03, "trials": 1, "optimizers": "qlora,lora", "lora_rank": 2}
+    result = compare_optimizers(llama, tiny.sums(40), out=tmp_path / "out", **options)
+    assert sum(job["settings"]["load_in_4bit"] for job in jobs) == 3
+    assert result["lora"].scores != result["qlora"].scores
+    assert ("--load-in-4bit" in result.command) == (result.recommended == "qlora")
+
+
 @pytest.mark.parametrize("own_file", [False, True])
 def test_tuning_scoring_and_training_have_rows_of_their_own(
     llama, tmp_path, jobs, monkeypatch, own_file
@@ -106,7 +115,7 @@ def test_the_command_prints_the_time_first_and_ends_with_a_command_that_runs(lla
     assert thalweg(*shlex.split(done.stdout.splitlines()[-1])[1:]).exit_code == 0
     used = json.loads((out / "tuned/run.json").read_text())["settings"]
     assert (used["optimizer"], used["embeddings"]) == (saved["recommended"], False)
-    assert used["lr"] == saved["arms"][saved["recommended"]]["settings"]["lr"]
+    assert (used["epochs"], used["minutes"]) == (1, None) and "--lr" not in saved["command"]
     assert (
         json.loads(thalweg("compare", llama, data, "--out", out, *flags, "--json").stdout) == saved
     )

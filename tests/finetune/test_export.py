@@ -62,13 +62,9 @@ def test_side_files_are_copied_and_only_the_stops_change(source, tune):
         (source / name).write_text("Not the model's.")
     out = tune(source)
     same = {p.name for p in source.iterdir() if (out / p.name).exists()}
-    assert {p.name for p in source.iterdir()} - same == {
-        "README.md",
-        "training_args.bin",
-        "train.py",
-    }
+    assert {p.name for p in source.iterdir()} - same == {"training_args.bin", "train.py"}
     changed = {name for name in same if (out / name).read_bytes() != (source / name).read_bytes()}
-    assert changed == {"generation_config.json", "model.safetensors"}
+    assert changed == {"generation_config.json", "model.safetensors", "README.md"}
     stops = tiny.tokenizer().convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"])
     wanted = read(source / "generation_config.json") | {"eos_token_id": [5, *stops]}
     assert read(out / "generation_config.json") == wanted
@@ -166,7 +162,7 @@ def test_a_result_that_has_come_to_overflow_is_saved_wider(tmp_path, tune, monke
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("adapter_config.json", "{}", "holds an adapter.*merge_and_unload"),
+        ("adapter_config.json", "{}", "holds an adapter.*beside a whole model"),
         ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from tests import processes, tiny
 from tests.finetune.sharded_ranks import OPTIONS, stop
 from tests.finetune.test_run import stock_loss
-from thalweg.finetune import finetune
+from thalweg.finetune import export, finetune
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
 
@@ -17,11 +17,15 @@ def test_two_and_three_processes_train_as_one_does(model_folder, rows_file, tmp_
     alone = finetune(model, rows_file, out=tmp_path / "alone", **OPTIONS)
     with pytest.raises(KeyboardInterrupt):
         finetune(model, rows_file, out=tmp_path / "from-one", on_step=stop, **OPTIONS)
+    export(tmp_path / "from-one", tmp_path / "early-one")
     for ranks in (2, 3):
         processes.succeed(
             "-m", "tests.finetune.sharded_ranks", model, rows_file, tmp_path, ranks=ranks
         )
     assert len(list((tmp_path / "to-one/checkpoint/shards").glob("state-*/*.safetensors"))) == 2
+    assert export(tmp_path / "to-one", tmp_path / "early")["step"] == 3
+    early = tiny.saved_weights(tmp_path / "early")
+    assert tiny.share_apart(early, tiny.saved_weights(tmp_path / "early-one"), 2e-5) < 2e-3
     finetune(model, rows_file, out=tmp_path / "to-one", **OPTIONS)
 
     wanted = tiny.saved_weights(tmp_path / "alone")

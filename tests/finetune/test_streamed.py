@@ -26,6 +26,8 @@ def assert_as_resident(source, data, folder, **options):
     resident, streamed = (tiny.saved_weights(folder / name) for name in records)
     assert tiny.moved(tiny.saved_weights(source), streamed)
     assert not tiny.moved(resident, streamed)
+    for record in records.values():
+        del record["files"]["run.yaml"]  # It names the strategy.
     for key in ("eval_loss_before", "eval_loss_after", "samples", "files"):
         assert records["resident"][key] == records["streamed"][key]
 

@@ -6,9 +6,12 @@ import typer
 
 from thalweg import __version__
 from thalweg.cli import (
+    _chat,
     _compare,
     _complete,
+    _evaluate,
     _evolve,
+    _export,
     _finetune,
     _neighbors,
     _plan,
@@ -24,6 +27,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("finetune", cls=Command, no_args_is_help=True)(_finetune.command)
+app.command("evaluate", cls=Command, no_args_is_help=True)(_evaluate.command)
+app.command("chat", cls=Command, no_args_is_help=True)(_chat.command)
+app.command("export", cls=Command, no_args_is_help=True)(_export.command)
 app.command("compare", cls=Command, no_args_is_help=True)(_compare.command)
 app.command("verify", cls=Command)(_verify.command)
 app.add_typer(_plan.app, name="plan")

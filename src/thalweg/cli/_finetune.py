@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from rich.text import Text
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from thalweg.cli import _options as shared
 from thalweg.cli._progress import describe_training, progress_display
-from thalweg.cli._run_options import with_run_options
+from thalweg.cli._run_options import next_commands, with_config_file, with_run_options
 from thalweg.cli._terminal import OUT, leads, print_fields, print_json, running, safe
 from thalweg.finetune import finetune, preview
 from thalweg.finetune._config import FIELDS
@@ -19,9 +19,11 @@ _LONGEST_EXAMPLE = 2000
 
 @with_run_options(FIELDS)
 def command(
-    model: shared.Model,
-    data: Annotated[str | None, Argument(help="A file, or a folder of them.")] = None,
+    context: Context,
+    model: Annotated[str | None, Argument(help="A hub name or a folder.")] = None,
+    data: Annotated[list[str] | None, Argument(help="Files, folders or hub data sets.")] = None,
     *,
+    config: Annotated[str | None, shared.option("Options in YAML; a flag wins.", "FILE")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be trained.")] = False,
     as_json: shared.AsJson = False,
     **options: Any,
@@ -37,14 +39,17 @@ def command(
       thalweg finetune HuggingFaceTB/SmolLM2-135M-Instruct rows.jsonl --out tuned
       torchrun --nproc-per-node 3 -m thalweg finetune MODEL rows.jsonl --out tuned
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    if options["demo"] and options["out"] is None:
-        options["out"] = _DEMO_FOLDER
     with running():
+        options = with_config_file(
+            context, config, options | {"model": model, "data": data or None}
+        )
+        if options["demo"] and options["out"] is None:
+            options["out"] = _DEMO_FOLDER
         if dry_run:
-            result = preview(model, data, **options)
+            result = preview(**options)
         else:
             with progress_display(describe_training) as show:
-                result = finetune(model, data, **options, on_step=show)
+                result = finetune(**options, on_step=show)
     if not leads():
         return
     if as_json:
@@ -53,6 +58,8 @@ def command(
         _print_preview(result)
     else:
         _print_record(result, Path(options["out"]))
+        OUT.print()
+        print_fields(next_commands(options, Path(options["out"]).expanduser()))
 
 
 def _mib(size: int) -> str:
@@ -63,6 +70,12 @@ def _pairs(data: dict[str, Any]) -> str | None:
     from thalweg.preference._census import describe_counts
 
     return describe_counts(data["pairs"]) if "pairs" in data else None
+
+
+def _sources(data: dict[str, Any]) -> dict[str, str]:
+    from thalweg.finetune._data._mixing import describe_source
+
+    return {f"Data {n}": describe_source(one) for n, one in enumerate(data.get("sources", []), 1)}
 
 
 def _print_preview(found: dict[str, Any]) -> None:
@@ -76,6 +89,7 @@ def _print_preview(found: dict[str, Any]) -> None:
             "Pairs": _pairs(found),
             "Rows": f"{found['rows']:,}, of up to {found['max_length']:,} tokens",
             "Held out": f"{found['eval_rows']:,}",
+            **_sources(found),
             "Skipped": skipped or "none",
             "Cut short": f"{found['cut']:,}" if found["cut"] else "none",
             "Tokens": f"{found['tokens']:,}, of which {found['trained_tokens']:,} are trained",
@@ -124,6 +138,7 @@ def _print_record(record: dict[str, Any], out: Path) -> None:
             "Pairs": _pairs(record["data"]),
             "Held-out loss": change("eval_loss"),
             "Verdict": verdict(record)[0] if judged else None,
+            **_sources(record["data"]),
             "Pair accuracy": describe_accuracy(record),
             "General loss": change("general_loss"),
             "Everyday chat": chat

@@ -1,11 +1,14 @@
 """The flags of a fine-tuning run, made from its declared options."""
 
 import inspect
+import shlex
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from typer import Option
+from typer import Context, Option
 
+from thalweg.errors import InputError
 from thalweg.finetune._config import FIELDS, flag, spell_out
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
@@ -25,6 +28,8 @@ def with_run_options(
         spelling = [flag(field.name)] if field.default is False else []
         option = Option(*spelling, help=text, metavar=field.metadata["metavar"])
         kind: Any = str if "auto" in field.metadata else field.type
+        # A list is given with commas.
+        kind = str | None if "several" in field.metadata else kind
         return parameter.replace(annotation=Annotated[kind, option])
 
     def decorate(command: _Command) -> _Command:
@@ -35,3 +40,37 @@ def with_run_options(
         return command
 
     return decorate
+
+
+def with_config_file(context: Context, path: str | None, values: dict[str, Any]) -> dict[str, Any]:
+    """Return a command's options, with those of a YAML file in place of the defaults."""
+    if path is not None:
+        from thalweg.finetune._config_file import with_file
+
+        sources = {name: context.get_parameter_source(name) for name in values}
+        typed = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
+        flags = {name: values[name] for name in typed if values[name] is not None}
+        unset = dict.fromkeys(("model", "data"))
+        values = values | unset | with_file(Path(path).expanduser(), flags)
+    if values["model"] is None:
+        raise InputError("Give MODEL, a hub name or a folder; or model: in the file of --config.")
+    return values
+
+
+def as_argument(path: str) -> str:
+    """Return a path that a command cannot take for an option."""
+    return f"./{path}" if path.startswith("-") else path
+
+
+def next_commands(config: Mapping[str, Any], out: Path) -> dict[str, str]:
+    """Return what to run after training, by what it is for."""
+    folder = as_argument(str(out))
+    held_out = config["eval_data"] or "TEST_DATA"
+    baseline = ["--baseline", as_argument(config["model"])] if not config.get("revision") else []
+    gguf = as_argument(str(out / f"{out.resolve().name}.gguf"))
+    commands = {
+        "Talk to it": ["chat", folder],
+        "Score it": ["evaluate", folder, as_argument(held_out), *baseline],
+        "Serve it": ["export", folder, gguf, "--quantize", "q8_0"],
+    }
+    return {name: shlex.join(["thalweg", *words]) for name, words in commands.items()}

@@ -11,7 +11,7 @@ PathLike = str | os.PathLike[str]
 
 def finetune(
     model: PathLike,
-    data: PathLike | None = None,
+    data: Any = None,
     *,
     out: PathLike,
     on_step: Callable[[dict[str, Any]], None] | None = None,
@@ -23,8 +23,9 @@ def finetune(
     ``torchrun`` every process makes the same call. Notices go to the ``thalweg.finetune`` logger.
 
     Args:
-        model: A hub name or a folder.
-        data: A file, or a folder of them. None only with ``demo``.
+        model: A hub name or a folder; it may be an adapter or a quantised checkpoint.
+        data: A file, a folder, a data set on the hub, a ``Dataset``, a data frame or a list of
+            dicts; or a list of several of these. None only with ``demo``.
         out: The folder for the checkpoint and the result.
         on_step: Called on the first process after each step, with its ``step``, ``loss``, ``lr``,
             ``batch_size``, ``tokens`` and ``seconds``, the share ``done`` and
@@ -49,7 +50,7 @@ def finetune(
     return run(config, on_step)
 
 
-def preview(model: PathLike, data: PathLike | None = None, **options: Any) -> dict[str, Any]:
+def preview(model: PathLike, data: Any = None, **options: Any) -> dict[str, Any]:
     """Return what :func:`finetune` would train on, with no weights loaded and nothing written.
 
     It takes the same options. With ``memory`` as a size, ``device`` may be one that this machine

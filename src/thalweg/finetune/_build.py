@@ -33,6 +33,22 @@ def resolve(
     return recipe, Placement.choose(recipe.config, hardware, recipe.workload(info, world_size()))
 
 
+def load_placed(
+    placement: Placement,
+    info: ModelInfo,
+    device: torch.device,
+    notify: Notices,
+    held: contextlib.ExitStack,
+    *,
+    towers: bool = False,
+) -> Any:
+    """Return the model as it is stored, with its weights where the strategy wants them."""
+    if placement.in_file:
+        return load_into_file(placement.config, info, notify, held, towers=towers)
+    place = torch.device("cpu") if placement.moves_layers else device
+    return load_model(placement.config, info, place, notify, towers=towers)
+
+
 def load_source(
     placement: Placement,
     info: ModelInfo,
@@ -47,11 +63,7 @@ def load_source(
     config, towers, models = placement.config, version == 1, []
 
     def load() -> tuple[str, torch.dtype]:
-        if placement.in_file:
-            model = load_into_file(config, info, notify, held, towers=towers)
-        else:
-            place = torch.device("cpu") if placement.moves_layers else device
-            model = load_model(config, info, place, notify, towers=towers)
+        model = load_placed(placement, info, device, notify, held, towers=towers)
         source = weights_hash(model, version)
         if version > 1:
             separate_untrained_tokens(model, info.tokenizer, data.trained_ids(), notify)
@@ -60,7 +72,8 @@ def load_source(
 
     # To be sharded, the weights are loaded by the first process alone.
     source, dtype = dist.run_on_main(load) if placement.strategy == "sharded" else load()
-    return models.pop() if models else hollow_model(config, info, dtype, towers=towers), source
+    model = models.pop() if models else hollow_model(config, info, dtype, notify, towers=towers)
+    return model, source
 
 
 def build_strategy(

@@ -11,17 +11,22 @@ from typing import Any
 
 from thalweg._checks import check_choice, check_integer, check_number
 from thalweg.errors import InputError
+from thalweg.finetune._data._given import as_source, as_sources
 
 # Each optimizer, with the options that only it takes. `_optimizers/` has the rest of each.
 OPTIMIZERS = {
     "spectral": (),
     "layerwise": (),
     "absignsgd": ("order",),
-    "lora": ("lora_rank",),
+    "lora": ("lora_rank", "lora_alpha", "load_in_4bit"),
     "adamw": ("instant",),
 }
+# What each arm of a comparison sets.
+ARMS: dict[str, dict[str, Any]] = {name: {"optimizer": name} for name in OPTIMIZERS}
+ARMS["qlora"] = {"optimizer": "lora", "load_in_4bit": True}
 DEFAULT_OPTIMIZER = "spectral"
 DTYPES = ("float32", "bfloat16", "float16")
+TRACKERS = ("tensorboard", "wandb", "mlflow")
 _DTYPE_ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "auto": None}
 # Enough for every row of the demo, so that none is cut.
 _DEMO_LENGTH = 128
@@ -34,8 +39,9 @@ def _option(text: str, metavar: str | None = None, default: Any = None, **rules:
     """Declare an option with its help.
 
     The rules are ``choices``; ``least``, for a whole number; ``positive``, for any number;
-    ``auto``, the type of a value that may also be the word auto; ``path``; and ``resume``, which is
-    ``free`` if a resumed run may change the option, and ``content`` if its files are compared.
+    ``auto``, the type of a value that may also be the word auto; ``several``, the type of a list's
+    items; ``path``; and ``resume``, which is ``free`` if a resumed run may change the option, and
+    ``content`` if its files are compared.
     """
     return dataclasses.field(default=default, metadata={"help": text, "metavar": metavar} | rules)
 
@@ -45,8 +51,19 @@ class FinetuneConfig:
     """What the user asked for. None stands for auto. The fields are keys of ``run.json``."""
 
     model: str = _option("A hub name or a folder.", path=True, resume="content")
-    data: str | None = _option("A file, or a folder of them.", path=True, resume="content")
+    data: str | list[str] | None = _option(  # noqa: RUF009
+        "Files, folders, or data sets on the hub.", several=str, path=True, resume="content"
+    )
     out: str | None = _option("The folder for the result.", "DIR", path=True, resume="free")
+    revision: str | None = _option(
+        "A branch, a tag or a commit of MODEL on the hub.", "NAME", resume="content"
+    )
+    data_weights: list[float] | None = _option(  # noqa: RUF009
+        "How many times an epoch takes each DATA, such as 3,1,0.5.",
+        "X,X",
+        several=float,
+        positive=True,
+    )
     optimizer: str | None = _option(
         "spectral, layerwise, absignsgd, adamw or lora. auto is spectral.",
         "NAME",
@@ -139,6 +156,10 @@ class FinetuneConfig:
         choices=("depth", "cyclic", "random"),
     )
     lora_rank: int = _option("For lora: the adapters' rank.", "N", 8, least=1)
+    lora_alpha: float | None = _option(
+        "For lora: the adapters' alpha. [default: twice the rank]", "X", positive=True
+    )
+    load_in_4bit: bool = _option("For lora: hold the layers in 4 bits (QLoRA).", default=False)
     beta: float = _option(
         "DPO's beta: how strongly the model is held to the reference model.",
         "X",
@@ -180,6 +201,17 @@ class FinetuneConfig:
         least=0,
         resume="free",
     )
+    report_to: list[str] | None = _option(  # noqa: RUF009
+        "Trackers to report to: tensorboard, wandb or mlflow, with commas between them.",
+        "NAMES",
+        several=str,
+        choices=TRACKERS,
+        resume="free",
+    )
+    push_to_hub: str | None = _option(
+        "Upload the model to this private repository on the hub.", "REPO", resume="free"
+    )
+    hub_public: bool = _option("Let that repository be public.", default=False, resume="free")
     demo: bool = _option("Train on this Python's docstrings.", default=False)
     force: bool = _option("Start afresh in a folder in use.", default=False, resume="free")
     export_anyway: bool = _option(
@@ -212,25 +244,40 @@ class FinetuneConfig:
 
     def __post_init__(self) -> None:
         for name, field in FIELDS.items():
-            if (value := getattr(self, name)) is None:
+            if (given := getattr(self, name)) is None:
                 continue
-            if "choices" in field.metadata:
-                check_choice(flag(name), value, field.metadata["choices"])
-            if "positive" in field.metadata:
-                check_number(flag(name), value, positive=field.metadata["positive"])
-            if "least" in field.metadata:
-                check_integer(flag(name), value, least=field.metadata["least"])
+            for value in given if "several" in field.metadata else [given]:
+                if "choices" in field.metadata:
+                    check_choice(flag(name), value, field.metadata["choices"])
+                if "positive" in field.metadata:
+                    check_number(flag(name), value, positive=field.metadata["positive"])
+                if "least" in field.metadata:
+                    check_integer(flag(name), value, least=field.metadata["least"])
         _ = self.memory_bytes
         if sum(value is not None for value in (self.epochs, self.max_steps, self.minutes)) > 1:
             raise InputError("Give only one of --epochs, --max-steps and --minutes.")
         if (self.data is None) != self.demo:
             raise InputError("Give either DATA (a file or a folder) or --demo.")
+        if self.data_weights and (count := len(self.sources)) != len(self.data_weights):
+            raise InputError(f"--data-weights needs one weight for each of the {count} DATA.")
+        if self.hub_public and self.push_to_hub is None:
+            raise InputError("--hub-public is for --push-to-hub.")
         if self.text_column and (self.prompt_column or self.completion_column):
             raise InputError("Give --text-column, or --prompt-column and --completion-column.")
         if self.replay >= 1:
             raise InputError(f"--replay is a share of the rows, below 1; got {self.replay}.")
         if self.plain_dpo and self.is_given("margin"):
             raise InputError("--margin is for unsafe answers, and --plain-dpo knows of none.")
+
+    @property
+    def sources(self) -> list[str]:
+        """The DATA arguments."""
+        return [self.data] if isinstance(self.data, str) else self.data or []
+
+    @property
+    def trains_adapters(self) -> bool:
+        """Whether the optimizer is one that trains an adapter."""
+        return "lora_rank" in OPTIMIZERS[self.optimizer or DEFAULT_OPTIMIZER]
 
     @property
     def memory_bytes(self) -> int | None:
@@ -273,11 +320,13 @@ class FinetuneConfig:
     def command(self) -> str:
         """Return the command that asks for this, quoted for a POSIX shell."""
         # A leading dash would make an option of a path.
-        paths = (f"./{p}" if p.startswith("-") else p for p in (self.model, self.data) if p)
+        paths = (f"./{p}" if p.startswith("-") else p for p in (self.model, *self.sources))
         words = ["thalweg", "finetune", *paths]
         for name in (n for n in FIELDS if n not in ("model", "data") and self.is_given(n)):
             if isinstance(value := getattr(self, name), bool):
                 words.append(flag(name if value else f"no_{name}"))
+            elif isinstance(value, list):
+                words += [flag(name), ",".join(map(str, value))]
             else:
                 in_bytes = name == "memory" and isinstance(value, int)
                 words += [flag(name), f"{value}B" if in_bytes else str(value)]
@@ -303,6 +352,17 @@ def spell_out(function: Any, names: Iterable[str]) -> inspect.Signature:
 
 
 def _parse(field: dataclasses.Field[Any], value: Any) -> Any:
+    if value is not None and field.name in ("data", "eval_data"):
+        return as_sources(value) if field.name == "data" else as_source(value)
+    if value is not None and "several" in field.metadata:
+        items = value.replace(" ", "").split(",") if isinstance(value, str) else value
+        try:
+            return [field.metadata["several"](item) for item in items] or None
+        except (TypeError, ValueError):
+            kind = "numbers" if field.metadata["several"] is float else "names"
+            raise InputError(
+                f"{flag(field.name)} must be a list of {kind}, got {value!r}."
+            ) from None
     if "path" in field.metadata and isinstance(value, str | os.PathLike):
         return os.path.expanduser(value)  # noqa: PTH111 (hub names too)
     if "auto" in field.metadata and isinstance(value, str):

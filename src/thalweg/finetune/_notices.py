@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 LOG = logging.getLogger("thalweg.finetune")
 _PLACES_SHOWN = 10
+Notify = Callable[[str], None]
 
 
 class Notices:

@@ -20,18 +20,22 @@ from thalweg.errors import InputError, TrainingError
 from thalweg.finetune._build import build_strategy, load_source, resolve
 from thalweg.finetune._config import DEFAULT_OPTIMIZER, FinetuneConfig
 from thalweg.finetune._data._inputs import Inputs
+from thalweg.finetune._data._mixing import with_losses
 from thalweg.finetune._data._pairs import Pairs
 from thalweg.finetune._data._prepare import Prepared, load_prepared, prepare, save_prepared
-from thalweg.finetune._model._load import ModelInfo, choose_device, inspect_model
+from thalweg.finetune._model._load import ModelInfo, choose_device, fit_to_model, inspect_model
 from thalweg.finetune._notices import LOG, Notices
 from thalweg.finetune._optimizers._specs import spec_of
 from thalweg.finetune._output._checkpoint import TrainerState
+from thalweg.finetune._output._companions import write_companions
 from thalweg.finetune._output._export import write_side_files
 from thalweg.finetune._output._folder import RunFolder, check_apart
+from thalweg.finetune._output._hub import check_push, push
 from thalweg.finetune._output._identity import differences, identity_of, template_hash
 from thalweg.finetune._output._record import build_record, concerns, why_ruined
 from thalweg.finetune._output._report import write_report
-from thalweg.finetune._output._result import check_room
+from thalweg.finetune._output._result import check_room, check_room_for_adapter
+from thalweg.finetune._output._trackers import require_trackers, tracking
 from thalweg.finetune._planner._hardware import Hardware, is_present
 from thalweg.finetune._planner._placement import Placement
 from thalweg.finetune._planner._recipe import Recipe, check_batch
@@ -57,21 +61,24 @@ def run(config: FinetuneConfig, on_step: Callback | None) -> dict[str, Any]:
     """Do, resume or just report the run that ``config`` describes, and return its record."""
     if not config.out:
         raise InputError("Give --out DIR, the folder for the result; or --dry-run.")
-    device = choose_device(config.device, local_rank())
+    folder, device = RunFolder(Path(config.out)), choose_device(config.device, local_rank())
+    config = fit_to_model(config)
     with dist_context(device) as dist, contextlib.ExitStack() as held:
-        job = _Run(config, RunFolder(Path(config.out)), dist, device)
+        job = _Run(config, folder, dist, device)
         record, plan = dist.run_on_main(lambda: job.open(held))
-        return record or job.train(plan, on_step)
+        record = record or job.train(plan, on_step)
+        dist.run_on_main(lambda: push(config, record))
+        return record
 
 
 def dry_run(config: FinetuneConfig) -> dict[str, Any]:
     """Return what a run would train on and what it would take. No weights are loaded."""
     config = dataclasses.replace(config, optimizer=config.optimizer or DEFAULT_OPTIMIZER)
-    notify, device = Notices(), _planned_device(config)
+    notify, device, config = Notices(), _planned_device(config), fit_to_model(config)
     config.refuse_ignored()
     with tempfile.TemporaryDirectory(prefix="thalweg-") as scratch:
         inputs, info = _inspect(config, Path(scratch), notify)
-        data = prepare(config, info, (inputs.train, inputs.held_out), Path(scratch), notify)
+        data = prepare(config, info, inputs, Path(scratch), notify)
         recipe, placement = resolve(config, info, data, Hardware.detect(device, config))
     recipe.warn(world_size(), notify)
     if recipe.steps is not None:
@@ -126,6 +133,8 @@ class _Run:
         """On the first process: return a finished run's record, or else the plan to train by."""
         config, folder = self.config, self.folder
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="thalweg-")))
+        require_trackers(config)
+        check_push(config)
         self.inputs, self.info = _inspect(config, scratch, self.notify)
         check_apart(folder.path, config, self.inputs.data + self.inputs.plan)
         identity = identity_of(config, self.inputs, self.info, self.dist.size)
@@ -163,14 +172,16 @@ class _Run:
         chats = bool(self.info.tokenizer.chat_template) and config.chat_template is None
         if config.replay and not chats:
             raise InputError("--replay needs a chat model, with its own chat template.")
-        LOG.info("Reading %s", config.data or "the docstrings of this Python")
-        data = prepare(
-            config, self.info, (inputs.train, inputs.held_out), folder.draft, self.notify
-        )
+        LOG.info("Reading %s", ", ".join(config.sources) or "the docstrings of this Python")
+        data = prepare(config, self.info, inputs, folder.draft, self.notify)
         save_prepared(data, folder.draft)
         if "pairs" in data.summary:
             LOG.info("Pairs: %s", describe_counts(data.summary["pairs"]))
-        plan = folder.new_plan() | {"identity": identity, "data": data.summary, "chats": chats}
+        plan: Plan = folder.new_plan()
+        plan |= {"identity": identity, "data": data.summary, "chats": chats}
+        if config.trains_adapters:
+            check_room_for_adapter(folder.path, plan["replaces"])
+        plan["source"] = self.info.origins.describe()
         return plan | {"chat_template": self.info.tokenizer.chat_template}
 
     def train(self, plan: Plan, on_step: Callback | None) -> dict[str, Any]:
@@ -217,6 +228,10 @@ class _Run:
 
         self._announce(plan, recipe, strategy.placement, resumed_from)
         callbacks: list[Callback] = [folder.metrics, *filter(None, [on_step])]
+        if dist.is_main:
+            callbacks.insert(
+                1, held.enter_context(tracking(recipe.config, plan, state.step, self.notify))
+            )
         validator = self._validator(plan, recipe, data, strategy, state)
         trainer = Trainer(
             strategy, recipe, plan["steps"], state, dist, folder, callbacks, self.began, validator
@@ -266,6 +281,7 @@ class _Run:
         trainer.update_totals()
         record = build_record(plan, recipe, strategy.placement, state, after, evaluator.cases)
         record["settings"]["device"] = str(self.device)
+        record["data"] = with_losses(record["data"], data.held_out, before, after)
         return record | evaluator.compare(before, after) | {"kept_step": kept}
 
     def _hardware(self) -> Hardware:
@@ -366,6 +382,7 @@ class _Run:
         folder, private = self.folder, self.inputs.data
         for sentence in concerns(record):
             self.notify(sentence)
+        write_companions(folder.result, self.config, record, plan.get("replaces", {}), self.notify)
         record |= {"notices": self.notify.said, "files": folder.publish(plan)}
         write_report(folder.report, record, folder.metrics.read(), private)
         write_json(folder.record, record, no_wider_than=private)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from thalweg._checks import check_choice, check_integer, check_number
 from thalweg.errors import InputError
 from thalweg.finetune._api import PathLike
-from thalweg.finetune._config import OPTIMIZERS, FinetuneConfig, spell_out
+from thalweg.finetune._config import ARMS, OPTIMIZERS, FinetuneConfig, spell_out
 
 if TYPE_CHECKING:
     from thalweg.finetune._compare._result import OptimizerComparison
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 SHARED_OPTIONS = (
     *("batch_size", "memory", "max_length", "eval_data", "eval_rows", "embeddings", "lora_rank"),
     *("dtype", "device", "seed", "prompt_column", "completion_column", "text_column", "encoding"),
-    *("chat_template", "force", "trust_remote_code"),
+    *("chat_template", "force", "trust_remote_code", "revision", "lora_alpha"),
 )
 
 
@@ -45,7 +45,8 @@ def compare_optimizers(
         out: The folder for the journal, ``comparison.json`` and ``report.html``.
         minutes: The training time of each run.
         optimizers: Names, in a list or with commas between them. The first is the baseline.
-            ``"lora"`` is left out with a notice where peft is missing.
+            ``"qlora"`` is ``"lora"`` in 4 bits. Either is left out with a notice where its extra
+            is missing.
         trials: Rates to try for each optimizer.
         seeds: Measuring runs for each optimizer; at least 2.
         retry_failed: Repeat the runs that failed in an earlier call.
@@ -71,18 +72,18 @@ def compare_optimizers(
     names = optimizers.split(",") if isinstance(optimizers, str) else list(optimizers)
     names = [name.strip() if isinstance(name, str) else name for name in names]
     for name in names or [""]:
-        check_choice("--optimizers", name, OPTIMIZERS)
+        check_choice("--optimizers", name, ARMS)
     check_number("--minutes", minutes, positive=True)
     check_integer("--trials", trials, least=1)
     check_integer("--seeds", seeds, least=2)
     if options.get("eval_rows") is not None:
         check_integer("--eval-rows", options["eval_rows"], least=1)
-    if not out or not data:
+    if not out or data is None:
         raise InputError("Give DATA, and --out DIR, the folder for the comparison.")
     config = FinetuneConfig.from_arguments(
         model=model, data=data, out=out, minutes=minutes, **options
     )
-    config.refuse_ignored(names)
+    config.refuse_ignored(ARMS[name]["optimizer"] for name in names)
     from thalweg.finetune._compare._run import OptimizerSearch
 
     search = OptimizerSearch(config, list(dict.fromkeys(names)), int(trials), int(seeds), on_step)

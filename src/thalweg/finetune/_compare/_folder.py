@@ -38,7 +38,7 @@ class ComparisonFolder:
     def claim(self, settings: FinetuneConfig, inputs: Inputs) -> Iterator[None]:
         """Hold the folder, if it lies apart from the inputs."""
         check_apart(self.path, settings, inputs.data)
-        for name in filter(None, (settings.data, settings.eval_data)):
+        for name in filter(None, (*settings.sources, settings.eval_data)):
             if self.path.resolve().is_relative_to(Path(name).resolve()):
                 raise InputError(
                     f"{self.path}: lies inside {name}, where finetune would read its files as "

@@ -9,7 +9,7 @@ from thalweg._plaintext import duration, printable
 from thalweg._report import Card
 from thalweg.compare import Comparison
 from thalweg.compare._view import View
-from thalweg.finetune._config import FIELDS, OPTIMIZERS, FinetuneConfig
+from thalweg.finetune._config import ARMS, FIELDS, OPTIMIZERS, FinetuneConfig
 
 _FEW_STEPS = 10
 
@@ -20,7 +20,7 @@ class OptimizerComparison(Comparison):
 
     Attributes:
         recommended: The lowest of those shown to be better than the baseline, or else the baseline.
-        command: The ``thalweg finetune`` command for it, quoted for a POSIX shell.
+        command: The ``thalweg finetune`` command for an epoch with it, quoted for a POSIX shell.
         loss_before: The untrained model's loss on the rows of the final score.
         notices: What the user should know beside the arms' own warnings.
         setting: The model, the data, the minutes, the batch, the device and the numbers of rows.
@@ -50,7 +50,7 @@ class OptimizerComparison(Comparison):
         )
 
     def _advice(self) -> str:
-        return f"Train with {self.recommended} (for a run 4 times as long, halve --lr)"
+        return f"Train an epoch with {self.recommended}, at a learning rate chosen for that length"
 
     def _view(self) -> View:
         return View(
@@ -89,11 +89,13 @@ def conclude(
     setting |= {name: data[name] for name in ("batch_size", "train_rows", "validation_rows")}
     setting |= {"test_rows": data["test_rows"], "device": plan["identity"]["device"]}
     # Options that only another arm took would be refused.
-    others = (name for arm, own in OPTIMIZERS.items() if arm != choice for name in own)
-    tuned = {"order": plan["optimizers"][choice]["order"], "batch_size": data["batch_size"]}
-    tuned |= {name: FIELDS[name].default for name in (*others, "seed", "force")}
-    tuned |= {"optimizer": choice, "out": str(Path(settings.out or "") / "tuned")}
-    tuned |= comparison[choice].settings or {}
+    chosen = ARMS[choice]
+    others = (n for name, own in OPTIMIZERS.items() if name != chosen["optimizer"] for n in own)
+    # The trials' length is not the real run's, and so neither is their learning rate.
+    reset = (*others, "seed", "force", "minutes")
+    tuned: dict[str, Any] = {name: FIELDS[name].default for name in reset}
+    tuned |= chosen | {"batch_size": data["batch_size"]}
+    tuned["out"] = str(Path(settings.out or "") / "tuned")
     return OptimizerComparison(
         **vars(comparison),
         recommended=choice,

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,10 +20,11 @@ from thalweg.finetune._compare._folder import VERSION, ComparisonFolder
 from thalweg.finetune._compare._process import run_apart
 from thalweg.finetune._compare._result import OptimizerComparison, conclude
 from thalweg.finetune._compare._rows import add_validation
-from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._config import ARMS, FinetuneConfig
 from thalweg.finetune._data._inputs import Inputs
 from thalweg.finetune._data._prepare import prepare, save_prepared
 from thalweg.finetune._model._load import choose_device, inspect_model
+from thalweg.finetune._model._quantised import import_bitsandbytes
 from thalweg.finetune._notices import LOG, Notices
 from thalweg.finetune._optimizers._specs import SPECS
 from thalweg.finetune._output._files import WorkingFolder
@@ -71,10 +73,19 @@ class OptimizerSearch:
         """Do the runs that are still missing, and return the result."""
         if world_size() > 1:
             raise InputError("A comparison times one process at a time. Start it without torchrun.")
+        with tempfile.TemporaryDirectory(prefix="thalweg-") as scratch:
+            return self._run(Path(scratch), retry_failed=retry_failed)
+
+    def _run(self, scratch: Path, *, retry_failed: bool) -> OptimizerComparison:
         settings, folder = self.settings, self._folder
         self._device = choose_device(settings.device, 0)
-        self._inputs = Inputs.find(settings, folder.rows, self._notify)
+        self._inputs = Inputs.find(settings, scratch, self._notify)
         self._info = inspect_model(settings)
+        if not self._info.is_plain:
+            raise InputError(
+                f"{settings.model}: is an adapter or is quantised, so the optimizers would not "
+                "start from the same weights. Give the folder that thalweg export makes of it."
+            )
         # The budget changes the speed, and so the result of a run that goes by the clock.
         identity = identity_of(settings, self._inputs, self._info, 1)
         identity |= {"device": str(self._device), "memory": settings.memory}
@@ -107,7 +118,9 @@ class OptimizerSearch:
         missing = []
         for name in list(self.optimizers):
             try:
-                SPECS[name].require()
+                SPECS[ARMS[name]["optimizer"]].require()
+                if "load_in_4bit" in ARMS[name]:
+                    import_bitsandbytes()
             except MissingExtraError as error:
                 if len(self.optimizers) == 1:
                     raise
@@ -128,7 +141,7 @@ class OptimizerSearch:
         LOG.info("Reading %s", self.settings.data)
         settings, rows, inputs = self.settings, self._folder.rows, self._inputs
         WorkingFolder(rows).create(inputs.data)
-        data = prepare(settings, self._info, (inputs.train, inputs.held_out), rows, self._notify)
+        data = prepare(settings, self._info, inputs, rows, self._notify)
         data = add_validation(data, settings)
         save_prepared(data, rows)
         WorkingFolder(rows).restrict()
@@ -169,7 +182,7 @@ class OptimizerSearch:
 
         def train(tuned: dict[str, Any], seed: int) -> dict[str, Any]:
             settled = {"batch_size": plan["data"]["batch_size"], "order": own["order"]}
-            job = self._job(optimizer=name, seed=seed, **settled, **tuned)
+            job = self._job(**ARMS[name], seed=seed, **settled, **tuned)
             job |= {"steps": own["steps"]} | {k: plan[k] for k in ("source_weights", "version")}
             result = run_apart(job, show)
             for notice in result.pop("notices"):

@@ -12,7 +12,7 @@ from thalweg.errors import InputError, TrainingError
 from thalweg.finetune._build import build_strategy, load_source, resolve
 from thalweg.finetune._compare._folder import VERSION
 from thalweg.finetune._compare._rows import held_out_sets
-from thalweg.finetune._config import OPTIMIZERS, FinetuneConfig
+from thalweg.finetune._config import ARMS, OPTIMIZERS, FinetuneConfig
 from thalweg.finetune._data._prepare import load_prepared
 from thalweg.finetune._model._load import choose_device, inspect_model
 from thalweg.finetune._notices import Notices
@@ -33,7 +33,8 @@ def work(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict[str,
         strategy, source = trial.load(job.get("version", VERSION), held)
         if "steps" not in job:
             return trial.survey(strategy) | {"source_weights": source}
-        if source != job["source_weights"]:
+        # In 4 bits the weights have another hash.
+        if source != job["source_weights"] and not trial.config.load_in_4bit:
             raise InputError(f"{trial.config.model}: its weights changed since the first run.")
         return trial.train(strategy, job["steps"], on_progress)
 
@@ -66,7 +67,8 @@ class _Trial:
             own = recipe.complete(strategy.model, steps, notify)
             optimizers[name] = {"lr": own["lr"], "steps": steps, "order": own["order"]}
             optimizers[name]["notices"] = notify.said
-        return {"before": before, "optimizers": optimizers, "notices": self.notify.said}
+        arms = {name: optimizers[arm["optimizer"]] for name, arm in ARMS.items()}
+        return {"before": before, "optimizers": arms, "notices": self.notify.said}
 
     def train(
         self, strategy: Strategy, steps: int, on_progress: Callable[[float], None]

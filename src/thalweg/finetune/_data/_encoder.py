@@ -10,9 +10,10 @@ from thalweg._io import in_pieces
 from thalweg.errors import InputError
 from thalweg.finetune._data._conversations import Conversation
 from thalweg.finetune._data._marks import Defuser, Marked, unmark, usable
+from thalweg.finetune._data._messages import Message
 from thalweg.finetune._data._template import Template, plain_template
 from thalweg.finetune._data._turns import TurnFinder
-from thalweg.finetune._notices import Notices
+from thalweg.finetune._notices import Notify
 
 # Far more than real text has; where it has more, the whole row is tokenised after all.
 _CHARACTERS_A_TOKEN = 32
@@ -30,7 +31,7 @@ class Encoder:
         stop_ids: The tokens on which generation must stop for the trained model to end its answer.
     """
 
-    def __init__(self, tokenizer: Any, stop_ids: list[int], notify: Notices) -> None:
+    def __init__(self, tokenizer: Any, stop_ids: list[int], notify: Notify) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise InputError(
                 "The model's tokenizer gives no character offsets, which the masks need. "
@@ -73,6 +74,12 @@ class Encoder:
         if unknown not in (None, *self.stop_ids) and any((row == unknown).any() for row in rows):
             remarks.append("the tokenizer has no token for some of the answer's characters")
         return rows, remarks
+
+    def prompt(self, messages: list[Message]) -> list[int]:
+        """Return the tokens of a chat that waits for the assistant's next turn."""
+        text = self.learn_template().template.render(self._defuse(messages), prompt=True)
+        marked = unmark(text, [])
+        return self._tokenize(marked.text, marked.breaks)[0].tolist()
 
     def _row(self, marked: Marked, longest: int | None) -> np.ndarray:
         """Return a row of which the first ``longest`` tokens are right.

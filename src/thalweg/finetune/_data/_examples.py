@@ -16,7 +16,7 @@ from thalweg.finetune._data._layouts import KNOWN, Columns, Layout, safety_colum
 from thalweg.finetune._data._marks import BadRowError, SkipRowError
 from thalweg.finetune._data._messages import as_flag
 from thalweg.finetune._data._preferences import Preference, to_preference
-from thalweg.finetune._notices import Notices, Tally
+from thalweg.finetune._notices import Notify, Tally
 from thalweg.preference._census import Census
 
 # The layout goes by this many records, since the first may be the one that lacks a field.
@@ -40,7 +40,7 @@ class Examples:
     """The examples of some files, which must all be in one format."""
 
     def __init__(
-        self, files: list[Path], columns: Columns, encoding: str | None, notify: Notices
+        self, files: list[Path], columns: Columns, encoding: str | None, notify: Notify
     ) -> None:
         self._columns, self._notify = columns, notify
         self.skipped, self.census = Tally(), Census()

@@ -67,3 +67,7 @@ class Pairs:
     def take(self, which: np.ndarray | slice) -> "Pairs":
         """Return some of these pairs."""
         return Pairs(self._folder, self.entries[which])
+
+    def followed_by(self, others: "Pairs") -> "Pairs":
+        """Return these pairs, and then others of the same file."""
+        return Pairs(self._folder, np.concatenate([self.entries, others.entries]))

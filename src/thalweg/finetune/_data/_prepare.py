@@ -1,6 +1,7 @@
 """The whole way from files to training rows and held-out rows."""
 
 import os
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,15 @@ from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._encoder import token_ids
 from thalweg.finetune._data._examples import Examples
 from thalweg.finetune._data._files import some_of
+from thalweg.finetune._data._inputs import Inputs
 from thalweg.finetune._data._layouts import Columns
+from thalweg.finetune._data._mixing import joined, weighted, without_leaks
 from thalweg.finetune._data._pairs import PAIR, PAIRS, Pairs
 from thalweg.finetune._data._split import default_count, hold_out
 from thalweg.finetune._data._store import INDEX, ROW, TOKEN, TOKENS, Rows, measure
 from thalweg.finetune._data._tokenising import Tokenising
 from thalweg.finetune._model._load import ModelInfo
-from thalweg.finetune._notices import Notices, Tally
+from thalweg.finetune._notices import Notify, Tally
 from thalweg.preference._census import describe_counts
 
 _TEXT_LENGTH = 1024
@@ -28,11 +31,16 @@ _EXAMPLES = 5
 
 @dataclass(frozen=True)
 class Prepared:
-    """The rows of a run, and a description of them in plain types."""
+    """The rows of a run, and a description of them in plain types.
+
+    Attributes:
+        files: The names that the rows' index refers to. They are not stored.
+    """
 
     train: Rows | Pairs
     held_out: Rows | Pairs
     summary: dict[str, Any]
+    files: tuple[str, ...] = ()
 
     def trained_ids(self) -> set[int]:
         """Return the ids of the tokens that some row trains."""
@@ -40,29 +48,34 @@ class Prepared:
 
 
 def prepare(
-    settings: FinetuneConfig,
-    info: ModelInfo,
-    files: tuple[list[Path], list[Path]],
-    folder: Path,
-    notify: Notices,
+    settings: FinetuneConfig, info: ModelInfo, inputs: Inputs, folder: Path, notify: Notify
 ) -> Prepared:
     """Tokenise the training files and the held-out files into ``folder``, and split the rows."""
-    limit = info.position_limit
+    with inputs.naming(notify) as named:
+        return _prepare(settings, info, inputs, folder, named)
+
+
+def _prepare(
+    settings: FinetuneConfig, info: ModelInfo, inputs: Inputs, folder: Path, notify: Notify
+) -> Prepared:
+    limit, count = info.position_limit, len(inputs.sources)
     if settings.max_length and limit and settings.max_length > limit:
         raise InputError(f"--max-length {settings.max_length} is over the model's {limit} tokens.")
     named = (settings.prompt_column, settings.completion_column, settings.text_column)
     columns = Columns(*named, plain_dpo=settings.plain_dpo)
+    files = (*inputs.sources, inputs.held_out)
     sets = [Examples(paths, columns, settings.encoding, notify) for paths in files if paths]
-    _check_kinds(sets, settings, notify)
+    _check_kinds(sets, count, settings, notify)
     text_length = settings.max_length or min(_TEXT_LENGTH, limit or _TEXT_LENGTH)
     job = Tokenising(info, text_length, settings.max_length or limit, notify)
     parts = job.run(sets, folder)
-    names = (settings.data or "--demo", settings.eval_data or "")
+    names = [*map(str, settings.sources or ["--demo"]), settings.eval_data or ""]
     _refuse_empty(parts[0], sets[0], names[0])
 
     # By default a row is cut only where the model itself ends.
     lengths = [int(side.index["length"].max(initial=0)) for part in parts for side in sides(part)]
-    longest = max(*lengths, text_length if sets[0].format == "text" else 2)
+    formats = [examples.format for examples in sets[:count]]
+    longest = max(*lengths, text_length if "text" in formats else 2)
     max_length = settings.max_length or min(longest, limit or longest)
     bound = f"--max-length {max_length}" if settings.max_length else f"the model's {limit} tokens"
     cuts = [Tally() for _ in sets]
@@ -75,26 +88,71 @@ def prepare(
         examples.skipped.report(notify, "Skipped")
         cuts[number].report(notify, "Cut")
 
-    usable = parts[0]
-    train, held_out = _split(parts, settings.eval_rows, sets[0].format == "text", notify)
-    count = min(_EXAMPLES // len(sides(usable)), len(usable))
-    shown = [side[number] for number in range(count) for side in sides(usable)]
+    usable = joined(parts[:count])
+    train, held_out, sources = _mix(parts, formats, names, settings, notify)
     summary = {
-        "format": sets[0].format,
+        "format": formats[0] if len(set(formats)) == 1 else "mixed",
         "rows": len(usable),
-        "skipped": dict(sets[0].skipped.counts),
-        "cut": cuts[0].counts.total(),
+        "skipped": dict(sum((one.skipped.counts for one in sets[:count]), Counter[str]())),
+        "cut": sum(cut.counts.total() for cut in cuts[:count]),
         "tokens": int(usable.index["length"].sum()),
         "trained_tokens": int(usable.index["trained"].sum()),
         "train_rows": len(train),
         "eval_rows": len(held_out),
         "max_length": max_length,
         "stop_ids": job.encoder.stop_ids,
-        "examples": [_show(row, info.tokenizer) for row in shown],
+        "examples": [_show(row, info.tokenizer) for row in _first_rows(parts[:count])],
     }
     if isinstance(usable, Pairs):
-        summary["pairs"] = sets[0].pair_counts
-    return Prepared(train, held_out, summary)
+        kinds = sets[0].pair_counts
+        summary["pairs"] = {k: sum(one.pair_counts[k] for one in sets[:count]) for k in kinds}
+    if count > 1:
+        summary["sources"] = sources
+    return Prepared(train, held_out, summary, tuple(map(inputs.named, job.names)))
+
+
+def _mix(
+    parts: list[Rows | Pairs],
+    formats: list[str],
+    names: list[str],
+    settings: FinetuneConfig,
+    notify: Notify,
+) -> tuple[Rows | Pairs, Rows | Pairs, list[dict[str, Any]]]:
+    """Return the rows to train on, those to score, and each source's part in them."""
+    count = len(formats)
+    own, given = parts[:count], parts[count:]
+    splits = [(part, part.take(slice(0))) for part in own]
+    if given:
+        held_out = _split([joined(own), *given], settings.eval_rows, "text" in formats, notify)[1]
+    else:
+        for number, name in enumerate(names[:count]):
+            say = notify if count == 1 else lambda words, name=name: notify(f"{name}: {words}")
+            text = formats[number] == "text"
+            splits[number] = _split([own[number]], settings.eval_rows, text, say)
+        held_out = joined([held for _, held in splits])
+    trains, sources = without_leaks(splits), []
+    for number, weight in enumerate(settings.data_weights or [1] * count):
+        if shared := len(splits[number][0]) - len(trains[number]):
+            notify(f"{names[number]}: left out {shared:,} rows that other data holds out.")
+        trains[number] = train = weighted(trains[number], weight)
+        sources.append(
+            {"name": names[number], "format": formats[number], "weight": weight}
+            | {"rows": len(own[number]), "train_rows": len(train)}
+            | {"eval_rows": len(splits[number][1])}
+            | {"trained_tokens": int(train.index["trained"].sum())}
+        )
+    if not any(map(len, trains)):
+        raise InputError(
+            "Each DATA holds out what the others have, so nothing is left to train on."
+        )
+    return joined(trains), held_out, sources
+
+
+def _first_rows(parts: list[Rows | Pairs]) -> list[np.ndarray]:
+    """Return the rows for the dry run to show, from each source in turn."""
+    places = [(part, n) for n in range(_EXAMPLES) for part in parts if n < len(part)]
+    most = max(len(parts), _EXAMPLES // len(sides(parts[0])))
+    return [side[number] for part, number in places[:most] for side in sides(part)]
 
 
 def sides(rows: Rows | Pairs) -> list[Rows]:
@@ -129,8 +187,14 @@ def load_prepared(folder: Path, summary: dict[str, Any]) -> Prepared:
     return Prepared(whole.take(slice(count)), whole.take(slice(count, None)), summary)
 
 
-def _check_kinds(sets: list[Examples], settings: FinetuneConfig, notify: Notices) -> None:
+def _check_kinds(
+    sets: list[Examples], sources: int, settings: FinetuneConfig, notify: Notify
+) -> None:
     paired = [examples.format == "preference" for examples in sets]
+    if len(set(paired[:sources])) > 1:
+        raise InputError("All DATA arguments must be preference data, or none.")
+    if len({examples.flagged for examples in sets[:sources]}) > 1:
+        raise InputError("Only some DATA has safety flags. Add them, or pass --plain-dpo.")
     if len(set(paired)) > 1:
         raise InputError("DATA and --eval-data must both be preference data, or neither.")
     if not paired[0] and (given := settings.preference_flags()):
@@ -142,7 +206,7 @@ def _check_kinds(sets: list[Examples], settings: FinetuneConfig, notify: Notices
 
 
 def _without_copied_files(
-    rows: Rows | Pairs, names: list[str], examples: Examples, notify: Notices
+    rows: Rows | Pairs, names: list[str], examples: Examples, notify: Notify
 ) -> Rows | Pairs:
     """Leave out each file whose rows are all in larger or earlier files, as an export's are."""
     files = rows.index["file"]
@@ -198,7 +262,7 @@ def _refuse_empty(rows: Rows | Pairs, examples: Examples, name: str) -> None:
 
 
 def _split(
-    parts: list[Rows | Pairs], eval_rows: int | None, text: bool, notify: Notices
+    parts: list[Rows | Pairs], eval_rows: int | None, text: bool, notify: Notify
 ) -> tuple[Rows | Pairs, Rows | Pairs]:
     usable = parts[0]
     if eval_rows == 0:

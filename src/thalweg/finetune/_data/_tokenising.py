@@ -16,14 +16,14 @@ from thalweg.finetune._data._pairs import Pairs
 from thalweg.finetune._data._preferences import Preference
 from thalweg.finetune._data._store import INDEX, ROW, TOKENS, Rows, RowWriter
 from thalweg.finetune._model._load import ModelInfo
-from thalweg.finetune._notices import Notices, Tally
+from thalweg.finetune._notices import Notify, Tally
 
 
 class Tokenising:
     """Writes the rows. ``names`` lists the files that their index refers to."""
 
     def __init__(
-        self, info: ModelInfo, text_length: int, longest: int | None, notify: Notices
+        self, info: ModelInfo, text_length: int, longest: int | None, notify: Notify
     ) -> None:
         self.encoder = Encoder(info.tokenizer, info.stop_ids, notify)
         self.names: list[str] = []

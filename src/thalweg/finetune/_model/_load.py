@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 import math
-import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,16 +23,16 @@ from transformers import (
 )
 
 from thalweg._io import Source
-from thalweg.errors import InputError
-from thalweg.finetune._config import DTYPES, FinetuneConfig
-from thalweg.finetune._model._source import fetch, refuse_pointers
+from thalweg.errors import InputError, ThalwegError
+from thalweg.finetune._config import DTYPES, FinetuneConfig, flag
+from thalweg.finetune._model import _quantised
+from thalweg.finetune._model._adapter import load_adapter
+from thalweg.finetune._model._changes import PlainWeights, changes_of
+from thalweg.finetune._model._lora import import_peft
+from thalweg.finetune._model._origin import Origin, Origins
+from thalweg.finetune._model._source import OTHER_SENSES, refuse_pointers
 from thalweg.finetune._notices import Notices
 from thalweg.lm import causal_lm_logps
-
-# The parts of a multimodal model that only images, video or sound pass through.
-_OTHER_SENSES = re.compile(
-    r"(vision|visual|audio|image|video|high_res|multi_modal|aligner|connector|merger|projector)(_|$)"
-)
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,17 @@ class ModelInfo:
     skeleton: Any
     dtype: str | None
     stop_ids: list[int]
+    origins: Origins
+
+    @property
+    def quantisation(self) -> str | None:
+        """The method by which the checkpoint is quantised, if it is."""
+        return _quantised.quantisation_of(self.config)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the checkpoint's tensors are the model's: it is no adapter, and not quantised."""
+        return self.origins.adapter is None and self.quantisation is None
 
     @property
     def vocabulary(self) -> int:
@@ -60,66 +71,103 @@ class ModelInfo:
 
 
 @contextlib.contextmanager
-def _loading(name: str, what: str) -> Iterator[None]:
+def loading(name: str, what: str) -> Iterator[None]:
     try:
         yield
-    except (InputError, MemoryError):
+    except (ThalwegError, MemoryError):
         raise
     except Exception as error:  # The hub, the parsers and each architecture raise their own kinds.
         reason = " ".join(str(error).split("\n\n")[0].split("Model type should be")[0].split())
         raise InputError(f"{name}: cannot load {what}: {reason[:400]}") from error
 
 
+def _find(settings: FinetuneConfig) -> Origins:
+    name, path = settings.model, Path(settings.model)
+    if path.is_dir() and settings.revision is not None:
+        raise InputError(f"--revision is for a model on the hub, and {name} is a folder.")
+    if path.exists() or name.startswith((".", "/")):
+        origins = Origins.of(settings) if path.is_dir() else None
+        if origins and (origins.adapter or (path / "config.json").is_file()):
+            return origins
+        hint = "Give one, or a hub name."
+        if (path / "checkpoint" / "state.pt").is_file():
+            hint = "Its run is unfinished: resume it, or use thalweg export to get a model from it."
+        raise InputError(f"{name}: is not a folder with a config.json. {hint}")
+    return Origins.of(settings, download=True)
+
+
+def _load_config(settings: FinetuneConfig, base: Origin) -> Any:
+    with loading(base.name, "the model's configuration"):
+        trust = settings.trust_remote_code
+        return AutoConfig.from_pretrained(
+            base.name, revision=base.revision, trust_remote_code=trust
+        )
+
+
+def fit_to_model(settings: FinetuneConfig) -> FinetuneConfig:
+    """Return the options with what MODEL decides under ``lora``: its adapter's size, and 4 bits."""
+    if not settings.trains_adapters:
+        return settings
+    own = (origins := _find(settings)).adapter_config
+    found: dict[str, Any] = {"lora_rank": own.get("r"), "lora_alpha": own.get("lora_alpha")}
+    found = {name: value for name, value in found.items() if value is not None}
+    for name, value in found.items():
+        if settings.is_given(name) and getattr(settings, name) != value:
+            raise InputError(
+                f"{settings.model}: is an adapter with {flag(name)} {value}, and is trained as it "
+                f"is. Drop {flag(name)}, or merge it first with thalweg export."
+            )
+    return keep_4bit(dataclasses.replace(settings, **found), _load_config(settings, origins.base))
+
+
+def keep_4bit(settings: FinetuneConfig, config: Any) -> FinetuneConfig:
+    """Return options under which a 4-bit checkpoint is held as it is, and not dequantised."""
+    in_4bit = settings.load_in_4bit or _quantised.quantisation_of(config) == _quantised.BNB_4BIT
+    return dataclasses.replace(settings, load_in_4bit=in_4bit)
+
+
 def inspect_model(settings: FinetuneConfig) -> ModelInfo:
     """Read everything but the weights, and refuse a model that cannot be trained."""
-    name, trust = settings.model, {"trust_remote_code": settings.trust_remote_code}
-    path = Path(name)
-    # transformers would put the adapter on top, whether or not it is merged already.
-    if path.is_dir() and fetch(name, "adapter_config.json"):
-        raise _adapter_error(name)
-    if (path.exists() or name.startswith((".", "/"))) and not (path / "config.json").is_file():
-        raise InputError(f"{name}: is not a folder with a config.json. Give one, or a hub name.")
-    with _loading(name, "the model's configuration"):
-        config = AutoConfig.from_pretrained(name, **trust)
-    if not path.is_dir() and fetch(name, "adapter_config.json"):
-        raise _adapter_error(name)
-    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
-        raise InputError(
-            f"{name}: is a quantised checkpoint (quantization_config in config.json), whose "
-            "weights cannot be trained. Use the 16-bit original: training takes about its memory."
-        )
+    origins, trust = _find(settings), {"trust_remote_code": settings.trust_remote_code}
+    name = origins.base.name
+    if origins.adapter is not None:
+        import_peft()
+    config = _load_config(settings, origins.base)
+    method = _quantised.quantisation_of(config)
+    _quantised.check_quantisation(name, method, in_4bit=settings.load_in_4bit)
     if config.is_encoder_decoder:
         raise InputError(f"{name}: is an encoder-decoder; only causal language models are trained.")
     stored = str(getattr(config, "dtype", None)).removeprefix("torch.")
-    with _loading(name, "it as a causal language model"), torch.device("meta"):
-        skeleton = _auto_class(config).from_config(copy.deepcopy(config), **trust)
+    with loading(name, "it as a causal language model"), torch.device("meta"):
+        skeleton = auto_class(config).from_config(copy.deepcopy(config), **trust)
         _keep_language_model(skeleton)
-    with _loading(name, "the tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(name, **trust)
-        if _is_blank(tokenizer):
-            raise InputError(f"{name}: has no tokenizer files. Save the tokenizer beside it.")
-        # A multimodal model may keep its template with its processor alone.
-        if not tokenizer.chat_template and (file := fetch(name, "chat_template.json")):
-            tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+    tokenizer = _load_tokenizer(origins.tokenizer, config, trust)
     _choose_template(tokenizer, settings.chat_template)
     dtype = settings.dtype or (stored if stored in DTYPES else None)
-    stop_ids = [i for i in _stop_ids(name, config) if 0 <= i < len(tokenizer)]
+    if method is not None:
+        dtype = dtype or "bfloat16"
+    stop_ids = [i for i in _stop_ids(origins, config) if 0 <= i < len(tokenizer)]
     if tokenizer.eos_token_id is None:
         if not stop_ids:
             raise InputError(f"{name}: names no end token. Set eos_token in its tokenizer.")
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(stop_ids[0])
-    return ModelInfo(config, tokenizer, skeleton, dtype, stop_ids)
+    return ModelInfo(config, tokenizer, skeleton, dtype, stop_ids, origins)
 
 
-def _adapter_error(name: str) -> InputError:
-    return InputError(
-        f"{name}: holds an adapter (adapter_config.json). Merge it into its model with peft's "
-        "merge_and_unload, and save that in a new folder; or, if the weights here are merged "
-        "already, remove the adapter's files."
-    )
+def _load_tokenizer(origin: Origin, config: Any, trust: dict[str, bool]) -> Any:
+    with loading(origin.name, "the tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(
+            origin.name, revision=origin.revision, config=config, **trust
+        )
+        if _is_blank(tokenizer):
+            raise InputError(f"{origin}: has no tokenizer files. Save the tokenizer beside it.")
+        # A multimodal model may keep its template with its processor alone.
+        if not tokenizer.chat_template and (file := origin.fetch("chat_template.json")):
+            tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
+    return tokenizer
 
 
-def _auto_class(config: Any) -> Any:
+def auto_class(config: Any) -> Any:
     """Return the class that loads a causal language model, or else a multimodal model with one."""
     own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     causal = own_code or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
@@ -133,7 +181,7 @@ def _keep_language_model(model: Any) -> None:
         return
     for parent in (model, model.base_model):
         for name, _ in list(parent.named_children()):
-            if _OTHER_SENSES.match(name):
+            if OTHER_SENSES.match(name):
                 setattr(parent, name, None)
 
 
@@ -153,11 +201,13 @@ def _choose_template(tokenizer: Any, choice: str | None) -> None:
         tokenizer.chat_template = None if plain else "".join(Source(Path(choice)).blocks())
 
 
-def _stop_ids(name: str, config: Any) -> list[int]:
-    try:
-        ids = GenerationConfig.from_pretrained(name).eos_token_id
-    except OSError:
-        ids = None
+def _stop_ids(origins: Origins, config: Any) -> list[int]:
+    ids = None
+    for origin in filter(None, (origins.base, origins.adapter)):
+        with contextlib.suppress(OSError):
+            ids = GenerationConfig.from_pretrained(
+                origin.name, revision=origin.revision
+            ).eos_token_id
     if ids is None:
         ids = getattr(config.get_text_config(), "eos_token_id", None)
     return [ids] if isinstance(ids, int) else list(ids or [])
@@ -190,23 +240,41 @@ def load_model(
 ) -> Any:
     """Load the weights, with dropout off so that a step depends on its rows alone.
 
-    With ``towers`` a multimodal model stays whole, as it is in a run folder of version 1.
+    With ``towers`` a multimodal model stays whole, as it is in a run folder of version 1. An
+    adapter is merged, unless it is to be trained or its base model is held in 4 bits.
     """
-    with _loading(settings.model, "the weights"):
-        refuse_pointers(settings.model)
-        model, found = _auto_class(info.config).from_pretrained(
-            settings.model,
+    base, method, in_4bit = info.origins.base, info.quantisation, settings.load_in_4bit
+    with loading(base.name, "the weights"):
+        refuse_pointers(base)
+        model, found = auto_class(info.config).from_pretrained(
+            base.name,
+            revision=base.revision,
             dtype=getattr(torch, info.dtype) if info.dtype else "auto",
             trust_remote_code=settings.trust_remote_code,
             output_loading_info=True,
+            **_quantised.loading_options(method, device, in_4bit=in_4bit),
         )
-    if not towers:
-        _keep_language_model(model)
-    if missing := sorted(model.state_dict().keys() & set(found["missing_keys"])):
+        _quantised.finish_loading(model, method, in_4bit=in_4bit)
+    changes = changes_of(model)
+    changes.quantised_source, changes.inexact = method is not None, in_4bit
+    if method is not None and not in_4bit:
+        notify(f"{base} is quantised with {method}, and is dequantised to {info.dtype}.")
+    if (adapter := info.origins.adapter) is not None:
+        with loading(adapter.name, "the adapter"):
+            load_adapter(model, adapter, merge=not (settings.trains_adapters or in_4bit))
+    ready_to_train(model, notify, towers=towers)
+    if missing := sorted(PlainWeights(model).held.keys() & set(found["missing_keys"])):
         raise InputError(
-            f"{settings.model}: the checkpoint lacks {len(missing)} of the model's weights, such "
+            f"{base}: the checkpoint lacks {len(missing)} of the model's weights, such "
             f"as {missing[0]}, which would start from noise. Use a causal language model's."
         )
+    return model.to(device)
+
+
+def ready_to_train(model: Any, notify: Notices, *, towers: bool) -> Any:
+    """Switch off what a step must not depend on and, unless ``towers``, drop what text skips."""
+    if not towers:
+        _keep_language_model(model)
     config = model.config.get_text_config()
     if getattr(config, "output_router_logits", False):
         # That loss averages over a micro-batch, padding included, so it would depend on the memory.
@@ -214,7 +282,7 @@ def load_model(
         notify("The router's auxiliary loss (output_router_logits) is not part of the training.")
     if getattr(config, "rescale_every", 0):
         config.rescale_every = 0  # Or RWKV would divide its weights in place, for inference.
-    return model.to(device).eval()
+    return model.eval()
 
 
 def check_passes(model: Any, name: str, notify: Notices) -> None:

@@ -1,5 +1,7 @@
 """LoRA adapters, merged into the weights at the end: peft's on linear layers, ours on experts."""
 
+import copy
+import importlib.util
 import math
 from typing import Any
 
@@ -9,9 +11,11 @@ from transformers.pytorch_utils import Conv1D
 
 from thalweg._checks import import_extra
 from thalweg.errors import InputError
+from thalweg.finetune._model._changes import changes_of
+from thalweg.finetune._model._quantised import import_bitsandbytes, is_packed
 from thalweg.optim._rounding import round_into
 
-# LoRA's alpha over its rank.
+# LoRA's alpha over its rank, unless --lora-alpha is given.
 _SCALE = 2
 # Their fused kernels read the weight of out_proj and never call it, so peft refuses it.
 _MAMBAS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -20,7 +24,10 @@ _EXPERT_ADAPTERS = "lora_experts"
 
 def import_peft() -> Any:
     """Return peft, or say how to install it."""
-    return import_extra("peft", extra="lora", purpose="--optimizer lora")
+    # peft imports it if it is there.
+    if importlib.util.find_spec("bitsandbytes"):
+        import_bitsandbytes()
+    return import_extra("peft", extra="lora", purpose="LoRA")
 
 
 class _ExpertAdapters(nn.Module):
@@ -30,8 +37,9 @@ class _ExpertAdapters(nn.Module):
     of computing the experts, at the cost of a copy of them for each layer that keeps activations.
     """
 
-    def __init__(self, experts: nn.Module, rank: int) -> None:
+    def __init__(self, experts: nn.Module, rank: int, scale: float) -> None:
         super().__init__()
+        self._scale = scale
         self.left, self.right = nn.ParameterDict(), nn.ParameterDict()
         for name, stack in _stacks(experts).items():
             (count, rows, columns), bound = stack.shape, 1 / math.sqrt(stack.shape[2])
@@ -46,18 +54,30 @@ class _ExpertAdapters(nn.Module):
     def _shadow(self, experts: nn.Module, _: Any) -> None:
         for name, stack in _stacks(experts).items():
             factors = (self.left[name].to(stack.dtype), self.right[name].to(stack.dtype))
-            vars(experts)[name] = torch.baddbmm(stack, *factors, alpha=_SCALE).to(stack.dtype)
+            vars(experts)[name] = torch.baddbmm(stack, *factors, alpha=self._scale).to(stack.dtype)
 
     def _unshadow(self, experts: nn.Module, *_: Any) -> None:
         for name in self.left:
             vars(experts).pop(name, None)
 
+    def as_peft(self, experts: nn.Module) -> dict[str, Tensor]:
+        """Return the factors as peft's ``target_parameters`` has them, with a wrapper a stack."""
+        tensors = {}
+        for depth, name in enumerate(reversed(_stacks(experts))):
+            outer, inner = self.left[name].detach(), self.right[name].detach()
+            if getattr(experts, "is_transposed", False):
+                outer, inner = inner.mT, outer.mT
+            place = "base_layer." * depth
+            tensors[f"{place}lora_A.weight"] = inner.flatten(0, 1)
+            tensors[f"{place}lora_B.weight"] = outer.permute(1, 2, 0).flatten(1)
+        return tensors
+
     def merge(self, experts: nn.Module, key: tuple[int, ...]) -> None:
         """Add the adapters to the stacks, an expert at a time, and leave the module."""
         for number, (name, stack) in enumerate(_stacks(experts).items()):
             for index, matrix in enumerate(stack):
-                change = _SCALE * self.left[name][index].float() @ self.right[name][index].float()
-                _add(matrix, change, (*key, number, index))
+                left, right = self.left[name][index].float(), self.right[name][index].float()
+                _add(matrix, self._scale * left @ right, (*key, number, index))
         for hook in self._hooks:
             hook.remove()
         delattr(experts, _EXPERT_ADAPTERS)
@@ -82,6 +102,8 @@ def _linear_layers(model: Any) -> dict[str, Any]:
 def _is_linear(module: nn.Module) -> bool:
     if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
         return isinstance(module, nn.Linear | Conv1D)
+    if is_packed(module.weight):
+        return True
     # A router may be a subclass that returns its choices.
     try:
         with torch.no_grad():
@@ -98,13 +120,20 @@ def count_adapter_weights(model: Any, rank: int) -> int:
     return rank * sum(widths + [len(stack) * sum(stack.shape[1:]) for stack in stacks])
 
 
-def add_adapters(model: Any, rank: int, seed: int, *, experts: bool = True) -> Any:
-    """Put float32 adapters on the linear layers and experts, in place; return peft's wrapper."""
-    peft, linear = import_peft(), _linear_layers(model)
+def add_adapters(
+    model: Any, rank: int, seed: int, *, alpha: float | None = None, experts: bool = True
+) -> Any:
+    """Put float32 adapters on the linear layers and experts, in place; return peft's wrapper.
+
+    A model that was loaded with an adapter keeps that one.
+    """
+    if (changes := changes_of(model)).wrapper is not None:
+        return changes.wrapper
+    peft, linear, alpha = import_peft(), _linear_layers(model), alpha or _SCALE * rank
     # By name: peft's "all-linear" also takes fused expert tensors, and fails on 16-bit ones.
     config = peft.LoraConfig(
         r=rank,
-        lora_alpha=_SCALE * rank,
+        lora_alpha=int(alpha) if alpha == int(alpha) else alpha,
         target_modules=list(linear),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
     )
@@ -118,20 +147,53 @@ def add_adapters(model: Any, rank: int, seed: int, *, experts: bool = True) -> A
             ) from error
         for module in list(model.modules()):
             if experts and _stacks(module):
-                module.add_module(_EXPERT_ADAPTERS, _ExpertAdapters(module, rank))
-    return wrapper.eval()
+                module.add_module(_EXPERT_ADAPTERS, _ExpertAdapters(module, rank, alpha / rank))
+    # peft shortens the list to endings, which a vision tower's layers would have too.
+    wrapper.peft_config["default"].target_modules = list(linear)
+    changes.wrapper = wrapper.eval()
+    return wrapper
 
 
 @torch.no_grad()
 def merge_adapters(wrapper: Any, seed: int) -> None:
-    """Add the adapters to the weights, and take them out of the model."""
+    """Keep a copy of the adapters for the result, and add them to the weights.
+
+    Those of 4-bit weights stay attached, and are added as the result is written.
+    """
+    model, layers = wrapper.get_base_model(), import_peft().tuners.lora.layer
+    changes, packed = changes_of(model), any(map(is_packed, model.parameters()))
+    changes.adapter = _snapshot(wrapper)
     for index, module in enumerate(list(wrapper.modules())):
-        if isinstance(module, import_peft().tuners.lora.Linear) and module.weight.itemsize < 4:
-            _add(module.weight, module.get_delta_weight("default"), (seed, index))
-            module.lora_B["default"].weight.zero_()
+        if isinstance(module, layers.Linear | layers.ParamWrapper):
+            weight = module.weight if isinstance(module, layers.Linear) else module.get_param()
+            plain = not (module.lora_variant or module.lora_bias["default"])
+            if plain and (weight.itemsize < 4 or packed):
+                _add(weight, module.get_delta_weight("default"), (seed, index))
+                module.lora_B["default"].weight.zero_()
         elif adapters := dict(module.named_children()).get(_EXPERT_ADAPTERS):
             adapters.merge(module, (seed, index))
-    wrapper.merge_and_unload()
+    if not packed:
+        wrapper.merge_and_unload()
+        changes.wrapper = None
+
+
+def _snapshot(wrapper: Any) -> tuple[Any, dict[str, Tensor]]:
+    """Return the adapters as peft stores them: its configuration, and a copy of the tensors."""
+    config = copy.deepcopy(wrapper.peft_config["default"])
+    tensors = {
+        name.replace(".default.", "."): parameter.detach()
+        for name, parameter in wrapper.named_parameters()
+        if ".lora_A." in name or ".lora_B." in name
+    }
+    stacks = []
+    for name, module in wrapper.get_base_model().named_modules():
+        if adapters := dict(module.named_children()).get(_EXPERT_ADAPTERS):
+            own = adapters.as_peft(module).items()
+            tensors |= {f"base_model.model.{name}.{key}": tensor for key, tensor in own}
+            stacks += [f"{name}.{stack}" for stack in _stacks(module)]
+    if stacks:
+        config.target_parameters = stacks
+    return config, {name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def _add(weight: Tensor, change: Tensor, key: tuple[int, ...]) -> None:

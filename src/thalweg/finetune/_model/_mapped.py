@@ -23,9 +23,9 @@ from transformers import GenerationConfig
 from thalweg._io import storage_errors
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
-from thalweg.finetune._model._load import ModelInfo, _auto_class, _keep_language_model, _loading
+from thalweg.finetune._model._load import ModelInfo, auto_class, loading, ready_to_train
 from thalweg.finetune._model._names import CheckpointNames
-from thalweg.finetune._model._source import PIECE, StoredTensor, fetch, stored_tensors, weight_files
+from thalweg.finetune._model._source import PIECE, StoredTensor, download_weights, stored_tensors
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._planner._hardware import resident_memory
 
@@ -49,16 +49,13 @@ def load_into_file(
         InputError: If the checkpoint cannot be put into the model a tensor at a time.
         StorageError: If the disk has no room for the file.
     """
-    with _loading(config.model, "the weights"):
-        files = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-        any(fetch(config.model, name) for name in (*files, "pytorch_model.bin.index.json"))
-        for path in weight_files(config.model):
-            fetch(config.model, path.name)
-        stored = {tensor.name: tensor for tensor in stored_tensors(config.model)}
+    with loading(config.model, "the weights"):
+        download_weights(info.origins.base)
+        stored = {tensor.name: tensor for tensor in stored_tensors(info.origins.base)}
     # Where the configuration names no type, transformers takes the first weight's.
     first = next(tensor.dtype for tensor in stored.values() if tensor.dtype.is_floating_point)
     dtype = getattr(torch, info.dtype) if info.dtype else first
-    model = hollow_model(config, info, dtype, towers=towers)
+    model = hollow_model(config, info, dtype, notify, towers=towers)
     _map_weights(model, Path(config.out or tempfile.gettempdir()), held)
     names = CheckpointNames(model, list(stored))
     if missing := names.unplaced():
@@ -67,13 +64,13 @@ def load_into_file(
             f"{missing[0]}, or they cannot be found one at a time. {type(model).__name__} cannot "
             "be streamed or sharded from it."
         )
-    with _loading(config.model, "the weights one at a time"), torch.no_grad():
+    with loading(config.model, "the weights one at a time"), torch.no_grad():
         names.load(lambda name, target: _read(stored[name], target))
     return model
 
 
 def hollow_model(
-    config: FinetuneConfig, info: ModelInfo, dtype: torch.dtype, *, towers: bool
+    config: FinetuneConfig, info: ModelInfo, dtype: torch.dtype, notify: Notices, *, towers: bool
 ) -> Any:
     """Return the model with its buffers, and with no storage behind its weights."""
 
@@ -82,7 +79,7 @@ def hollow_model(
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(hollow):
-        model = _auto_class(info.config).from_config(
+        model = auto_class(info.config).from_config(
             copy.deepcopy(info.config), dtype=dtype, trust_remote_code=config.trust_remote_code
         )
     # These stay in float32 under from_pretrained.
@@ -92,13 +89,9 @@ def hollow_model(
         if tensor.is_floating_point() and any(re.search(p.replace("*", ".*"), name) for p in wide):
             tensor.data = tensor.data.float()
     with contextlib.suppress(OSError):
-        model.generation_config = GenerationConfig.from_pretrained(config.model)
-    if not towers:
-        _keep_language_model(model)
-    for name, off in (("output_router_logits", False), ("rescale_every", 0)):
-        if getattr(model.config.get_text_config(), name, off):
-            setattr(model.config.get_text_config(), name, off)
-    return model.eval()
+        found = GenerationConfig.from_pretrained(config.model, revision=config.revision)
+        model.generation_config = found
+    return ready_to_train(model, notify, towers=towers)
 
 
 def _map_weights(model: Any, folder: Path, held: contextlib.ExitStack) -> None:

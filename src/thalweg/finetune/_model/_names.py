@@ -21,12 +21,15 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
+from thalweg.finetune._model._changes import PlainWeights
+
 
 class CheckpointNames:
     """Matches the names in a checkpoint with a loaded model's tensors."""
 
     def __init__(self, model: Any, names: list[str]) -> None:
-        self._model, self._state = model, model.state_dict()
+        self._model, self._plain = model, PlainWeights(model)
+        self._state = self._plain.held
         rules = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -57,10 +60,10 @@ class CheckpointNames:
 
     def unplaced(self) -> list[str]:
         """Name the model's weights that have no place in the checkpoint."""
-        weights = dict(self._model.named_parameters(remove_duplicate=False))
+        weights = self._plain.parameters
         targets = (name for first in self._groups for name in self._targets(first))
-        placed = {id(weights[name]) for name in targets if name in weights}
-        return [name for name, weight in weights.items() if id(weight) not in placed]
+        placed = {weights[name] for name in targets if name in weights}
+        return [name for name, weight in weights.items() if weight not in placed]
 
     def load(self, read: Callable[[str, Tensor | None], Tensor]) -> None:
         """Fill the model's tensors. ``read`` gets a name, and any tensor to read it into."""
@@ -79,10 +82,10 @@ class CheckpointNames:
     def __iter__(self) -> Iterator[tuple[str, Tensor | None]]:
         """Yield each name that the model holds with its tensor, or None if that cannot be told."""
         for first, by_pattern in self._groups.items():
-            yield from ((name, self._state[first]) for name in by_pattern.get(None, []))
+            yield from ((name, self._plain[first]) for name in by_pattern.get(None, []))
             if by_pattern.keys() == {None}:
                 continue
-            held = {name: self._state[name] for name in self._targets(first)}
+            held = {name: self._plain[name] for name in self._targets(first)}
             reverted = revert_weight_conversion(self._model, held)
             # These names may differ from the checkpoint's by a prefix, but come in the same order.
             found = self._grouped(list(reverted))[first]

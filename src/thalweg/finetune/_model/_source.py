@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils import cached_file
 
 from thalweg.errors import InputError
 from thalweg.finetune._data._files import refuse_pointer
+from thalweg.finetune._model._origin import Origin, Origins
 
 # By their names in a safetensors header.
 STORED_TYPES = {
@@ -35,11 +36,18 @@ _WEIGHTS = (
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
-# What servers and converters read beside the weights. Loading fetches only some of them.
-_SIDE_FILES = (
-    *("config.json", "generation_config.json", "chat_template.jinja", "chat_template.json"),
+# The parts of a multimodal model that only images, video or sound pass through.
+OTHER_SENSES = re.compile(
+    r"(vision|visual|audio|image|video|high_res|multi_modal|aligner|connector|merger|projector)(_|$)"
+)
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "tekken.json", "vocab.json", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+# What servers and converters read beside the weights. Loading fetches only some of them.
+_SIDE_FILES = (
+    *("config.json", "generation_config.json", *TOKENIZER_FILES),
     *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
 )
 _SIDE_PATTERNS = (
@@ -84,38 +92,31 @@ class StoredTensor:
                 yield piece
 
 
-def fetch(model: str, name: str, *, download: bool = True) -> Path | None:
-    """Return one file of a folder or of a hub model, or None if it has no such file."""
-    if Path(model).is_dir():
-        return path if (path := Path(model, name)).is_file() else None
-    try:
-        found = cached_file(model, name, local_files_only=not download)
-    except OSError:
-        return None
-    return Path(found) if found else None
-
-
-def source_folder(model: str) -> Path:
+def source_folder(model: Origin) -> Path:
     """Return the model's folder; for a hub model, the one in the cache."""
     # Without asking the hub, which may have a newer revision by the end of a run.
-    config = fetch(model, "config.json", download=False)
+    config = model.fetch("config.json", download=False)
     if config is None:
         raise InputError(f"{model}: its config.json is gone. Restore it.")
     return config.parent
 
 
-def side_files(model: str) -> dict[str, Path]:
+def side_files(origins: Origins) -> dict[str, Path]:
     """Return the configs, the tokenizer's files and any code of the model's own, by name."""
-    folder = source_folder(model)
-    files = {name: path for name in _SIDE_FILES if (path := fetch(model, name))}
+    folder, adapter = source_folder(origins.base), origins.adapter
+    places = dict.fromkeys(_SIDE_FILES, origins.base)
+    places |= dict.fromkeys(TOKENIZER_FILES, origins.tokenizer)
+    if adapter is not None and adapter.fetch("generation_config.json"):
+        places["generation_config.json"] = adapter
+    files = {name: path for name, place in places.items() if (path := place.fetch(name))}
     configs = [path for name, path in files.items() if name.endswith("config.json")]
     has_code = any(b'"auto_map"' in path.read_bytes() for path in configs)
     for pattern in (*_SIDE_PATTERNS, *(["*.py"] if has_code else [])):
-        files |= {path.relative_to(folder).as_posix(): path for path in folder.glob(pattern)}
+        files = {path.relative_to(folder).as_posix(): path for path in folder.glob(pattern)} | files
     return files
 
 
-def weight_files(model: str) -> list[Path]:
+def weight_files(model: Origin) -> list[Path]:
     """Return the files that transformers loads. Those of a hub model must have been fetched."""
     folder = source_folder(model)
     first = next((folder / name for name in _WEIGHTS if (folder / name).is_file()), None)
@@ -125,14 +126,23 @@ def weight_files(model: str) -> list[Path]:
     return [folder / name for name in sorted(set(shards))]
 
 
-def refuse_pointers(model: str) -> None:
+def download_weights(model: Origin) -> None:
+    """Fetch a hub model's weights without loading them; of a folder, see that they are there."""
+    refuse_pointers(model)
+    first = next(filter(None, map(model.fetch, _WEIGHTS)), None)
+    for path in weight_files(model) if first else []:
+        if model.fetch(path.name) is None:
+            raise InputError(f"{model}: its {path.name} cannot be found.")
+
+
+def refuse_pointers(model: Origin) -> None:
     """Refuse a folder that was cloned without Git LFS."""
-    if Path(model).is_dir():
+    if model.is_local:
         for path in weight_files(model):
             refuse_pointer(path)
 
 
-def stored_tensors(model: str) -> list[StoredTensor]:
+def stored_tensors(model: Origin) -> list[StoredTensor]:
     """Describe every tensor of the checkpoint, in the order of its files."""
     tensors = {tensor.name: tensor for path in weight_files(model) for tensor in _describe(path)}
     if not tensors:

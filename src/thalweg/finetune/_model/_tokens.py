@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thalweg.finetune._model._changes import note_token_rows
 from thalweg.finetune._notices import Notices
 
 # Of a typical row's distance from the mean. In SmolLM2-135M, <|im_end|> has twins at 0.02; in its
@@ -38,6 +39,7 @@ def separate_untrained_tokens(
         way = torch.randn(table.shape[1], generator=torch.Generator().manual_seed(token))
         table[token] += (_STEP * spread * way / way.norm()).to(table)
     if untrained:
+        note_token_rows(model, table, untrained)
         names = ", ".join(tokenizer.convert_ids_to_tokens(untrained))
         notify(f"The model was never trained on {names}; each gets an embedding of its own.")
 

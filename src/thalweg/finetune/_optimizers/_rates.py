@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from thalweg._torch._layers import find_layers
+from thalweg.finetune._model._quantised import dense
 
 _SHORT_RUN_GAIN = 2.0
 _WSD_DECAY = 0.2
@@ -15,8 +16,9 @@ _LAST_OVER_FIRST = 0.6
 
 def weight_scale(model: Any) -> float:
     """Return the median root mean square of the layers' matrices."""
-    matrices = [p.detach() for p in (find_layers(model) or model).parameters() if p.ndim > 1]
-    samples = [matrix.flatten()[:: max(1, matrix.numel() // 2**14) | 1] for matrix in matrices]
+    named = (find_layers(model) or model).named_parameters()
+    matrices = (dense(p) for name, p in named if p.ndim > 1 and ".lora_" not in name)
+    samples = (matrix.flatten()[:: max(1, matrix.numel() // 2**14) | 1] for matrix in matrices)
     return float(torch.stack([s.float().square().mean().sqrt().cpu() for s in samples]).median())
 
 

@@ -106,7 +106,8 @@ def _adamw_memory(shapes: ModelShapes, config: FinetuneConfig, held: int) -> Opt
 
 def _lora(model: Any, config: FinetuneConfig, version: int) -> Attached:
     # Version 1 left stacked experts frozen, and its checkpoints have no adapters for them.
-    wrapper = add_adapters(model, config.lora_rank, config.seed, experts=version > 1)
+    rank, alpha = config.lora_rank, config.lora_alpha
+    wrapper = add_adapters(model, rank, config.seed, alpha=alpha, experts=version > 1)
     optimizer = _trainable_by_adamw(model, config)
     return Attached(optimizer, finish=lambda: merge_adapters(wrapper, config.seed))
 
@@ -115,7 +116,9 @@ def _lora_memory(shapes: ModelShapes, config: FinetuneConfig, held: int) -> Opti
     adapters = config.lora_rank * shapes.adapters
     # A layer computes with a copy of its experts, to which their adapters are added.
     experts = shapes.stacked * held
-    return OptimizerMemory(16 * adapters, 4 * shapes.largest_matrix, 12 * adapters, experts)
+    # A 4-bit matrix is unpacked for each product, and for the result also has its adapter added.
+    transient = (12 if config.load_in_4bit else 4) * shapes.largest_matrix
+    return OptimizerMemory(16 * adapters, transient, 12 * adapters, experts)
 
 
 # docs/finetune.md says where the learning rates come from, and docs/methods/safedpo.md those for

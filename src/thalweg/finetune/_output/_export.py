@@ -2,7 +2,8 @@
 
 Configs and tokenizer files are copied, since saving them through transformers would rewrite them
 for its own version alone. Every tensor of the source is written under its name, in its type and in
-its shard, a piece at a time, whether or not the model that was trained holds it.
+its shard, a piece at a time, whether or not the model that was trained holds it. Only a quantised
+source gives a result with other tensors: those of the model that it was made from.
 """
 
 import json
@@ -14,14 +15,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from thalweg._io import storage_errors
 from thalweg.errors import InputError, StorageError
 from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._model._adapter import write_adapter
+from thalweg.finetune._model._changes import PlainWeights, changes_of
 from thalweg.finetune._model._load import overflows_in_float16
 from thalweg.finetune._model._names import CheckpointNames
+from thalweg.finetune._model._origin import Origin, Origins
 from thalweg.finetune._model._source import (
+    OTHER_SENSES,
     PIECE,
     STORED_TYPES,
     StoredTensor,
@@ -29,14 +36,20 @@ from thalweg.finetune._model._source import (
     stored_tensors,
 )
 from thalweg.finetune._notices import Notices
+from thalweg.finetune._output._result import ADAPTER
 from thalweg.optim._rounding import round_into
 
 _TYPE_NAMES = {dtype: name for name, dtype in STORED_TYPES.items()}
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 # Elements at the start of each tensor: enough rows to show a wrong order of experts or of heads.
 _COMPARED = 2**17
+_SHARD_BYTES = 5 * 10**9
 _TEMPLATE = "chat_template.jinja"
 _HOLD_TEMPLATES = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
+
+
+class _Unpacked(StoredTensor):
+    """A tensor of the result whose values only the loaded model has."""
 
 
 def write_side_files(
@@ -50,7 +63,8 @@ def write_side_files(
         InputError: If a weight cannot be put back under the source's name.
         StorageError: If the result will not fit on the disk.
     """
-    tensors, files = stored_tensors(config.model), side_files(config.model)
+    origins = Origins.of(config)
+    tensors, files = _result_tensors(model, origins.base), side_files(origins)
     types = _result_types(tensors, config.dtype)
     _check_weights(model, tensors, types, config.model)
     with storage_errors(folder):
@@ -58,9 +72,13 @@ def write_side_files(
         for name, path in files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / name)
-        _set_stops(folder, tokenizer, stop_ids, model.generation_config.eos_token_id)
+        had = _read(folder / "generation_config.json").get("eos_token_id")
+        _set_stops(folder, tokenizer, stop_ids, had or model.generation_config.eos_token_id)
         if tokenizer.chat_template and (config.chat_template or not _has_template(folder)):
             _set_template(folder, tokenizer.chat_template)
+        if changes_of(model).quantised_source:
+            _unset_quantisation(folder)
+            _set_dtype(folder, str(model.dtype).removeprefix("torch."))
         if config.dtype:
             _set_dtype(folder, config.dtype)
     needed = sum(tensor.size * types[tensor.name].itemsize for tensor in tensors)
@@ -72,8 +90,9 @@ def write_side_files(
 
 
 def write_weights(folder: Path, model: Any, config: FinetuneConfig, notify: Notices) -> None:
-    """Write the weights beside the side files, as safetensors."""
-    tensors = stored_tensors(config.model)
+    """Write the weights beside the side files, as safetensors, and any adapter that was trained."""
+    base = Origins.of(config).base
+    tensors = _result_tensors(model, base)
     types = _result_types(tensors, config.dtype)
     if overflows_in_float16(model):
         notify("The trained model overflows in float16, so it is saved in float32.")
@@ -101,6 +120,33 @@ def write_weights(folder: Path, model: Any, config: FinetuneConfig, notify: Noti
         for path in {path for path, _ in places.values()}:
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
+    with storage_errors(folder, SafetensorError):
+        write_adapter(folder / ADAPTER, model, base)
+
+
+def _result_tensors(model: Any, base: Origin) -> list[StoredTensor]:
+    """Describe the source's tensors; for a quantised one, those that it had before."""
+    stored = stored_tensors(base)
+    if not changes_of(model).quantised_source:
+        return stored
+    plain, firsts = PlainWeights(model), dict[object, str]()
+    for name in plain.held:
+        firsts.setdefault(plain.parameters.get(name, name), name)
+    untied = {name: plain.held[name].to("meta") for name in firsts.values()}
+    tensors: list[StoredTensor] = []
+    total = 0
+    for name, tensor in revert_weight_conversion(model, untied).items():
+        total += tensor.nbytes
+        shard = Path(str(total // _SHARD_BYTES))
+        tensors.append(_Unpacked(name, shard, tensor.dtype, tuple(tensor.shape)))
+    for tensor in (t for t in stored if any(map(OTHER_SENSES.match, t.name.split(".")))):
+        if tensor.dtype.itemsize == 1:
+            raise InputError(
+                f"{base}: its vision or audio part is quantised too ({tensor.name}), and cannot be "
+                "put into the result. Use the 16-bit original."
+            )
+        tensors.append(tensor)
+    return tensors
 
 
 def _result_types(tensors: list[StoredTensor], asked: str | None) -> dict[str, torch.dtype]:
@@ -123,7 +169,9 @@ def _check_weights(
     waiting = {tensor.name: tensor for tensor in tensors}
     names = CheckpointNames(model, list(waiting))
     wrong = names.unplaced()
-    wrong += [name for name, held in names if not _resembles(held, waiting.pop(name))]
+    inexact = changes_of(model).inexact
+    wrong += [name for name, held in names if not _resembles(held, waiting.pop(name), inexact)]
+    wrong += [name for name, stored in waiting.items() if isinstance(stored, _Unpacked)]
     if wrong:
         raise InputError(
             f"{source}: transformers changes {len(wrong)} of its weights, such as {wrong[0]}, in a "
@@ -137,16 +185,19 @@ def _check_weights(
             raise InputError(f"{source}: {stored.name} overflows in float16. Use another --dtype.")
 
 
-def _resembles(held: Tensor | None, stored: StoredTensor) -> bool:
+def _resembles(held: Tensor | None, stored: StoredTensor, inexact: bool) -> bool:
     if held is None or tuple(held.shape) != stored.shape:
         return False
-    if not stored.size:
+    if not stored.size or isinstance(stored, _Unpacked) or (inexact and held.ndim < 2):
         return True
     first = next(stored.pieces())[:_COMPARED].float()
     mine = held.flatten()[: len(first)].to("cpu", torch.float32)
     # Loading may have rounded the values, and given a few untrained tokens new rows.
     close = torch.isclose(mine, first, rtol=2**-7, atol=2**-24, equal_nan=True)
-    return float(close.float().mean()) >= 0.9
+    # An adapter or 4 bits change every value, but far less than a wrong order of rows does.
+    return float(close.float().mean()) >= 0.9 or (
+        inexact and float(torch.cosine_similarity(mine, first, dim=0)) > 0.5
+    )
 
 
 def _write_headers(
@@ -182,11 +233,11 @@ def _pieces(
     stored: StoredTensor, trained: Tensor | None, dtype: torch.dtype, seed: int
 ) -> Iterator[Tensor]:
     """Yield one tensor of the result, flattened and in its type."""
-    if trained is None or not stored.size:
+    if trained is None or not (stored.size or isinstance(stored, _Unpacked)):
         yield from (piece.to(dtype) for piece in stored.pieces())
         return
     pieces = (piece.cpu() for piece in trained.flatten().split(PIECE))
-    if trained.dtype == dtype or not trained.is_floating_point():
+    if trained.dtype == dtype or not trained.is_floating_point() or isinstance(stored, _Unpacked):
         yield from (piece.to(dtype) for piece in pieces)
         return
     for index, (new, old) in enumerate(zip(pieces, stored.pieces(), strict=True)):
@@ -240,6 +291,13 @@ def _set_dtype(folder: Path, dtype: str) -> None:
         config["torch_dtype"] = dtype  # Both transformers 4 and 5 read this name.
     if config != given:
         _write(folder / "config.json", config)
+
+
+def _unset_quantisation(folder: Path) -> None:
+    config = _read(folder / "config.json")
+    for part in (config, config.get("text_config") or {}):
+        part.pop("quantization_config", None)
+    _write(folder / "config.json", config)
 
 
 def _read(path: Path) -> dict[str, Any]:

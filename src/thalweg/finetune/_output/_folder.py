@@ -18,6 +18,7 @@ from thalweg._io import (
 )
 from thalweg.errors import InputError, StorageError
 from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._model._origin import Origins
 from thalweg.finetune._output._files import (
     MARKER,
     WorkingFolder,
@@ -29,6 +30,7 @@ from thalweg.finetune._output._files import (
 from thalweg.finetune._output._identity import differences
 from thalweg.finetune._output._metrics import MetricsLog
 from thalweg.finetune._output._result import (
+    ADAPTER,
     check_room,
     list_files,
     missing_file,
@@ -38,7 +40,10 @@ from thalweg.finetune._output._result import (
 )
 from thalweg.finetune._planner._recipe import VERSION
 
-_PRIVATE = ("run.json", "report.html", "checkpoint/", ".draft/", ".*.partial", LOCK)
+_PRIVATE = (
+    *("run.json", "run.yaml", "report.html", "checkpoint/", "tensorboard/", "wandb/"),
+    *(".draft/", ".*.partial", LOCK),
+)
 _LENGTHS = ("--epochs ", "--max-steps ", "--minutes ")
 
 
@@ -46,14 +51,12 @@ def check_apart(out: Path, config: FinetuneConfig, inputs: list[Path]) -> None:
     """Refuse a folder in which a run would write over what it reads, even through a link."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: is a file. Give --out a folder.")
-    root, model = out.resolve(), Path(config.model)
+    root, ours = out.resolve(), ("checkpoint", ".draft", ADAPTER)
     template = [] if config.chat_template in (None, "plain") else [Path(config.chat_template)]
-    parts = [path for path in model.iterdir() if path.is_file()] if model.is_dir() else []
+    parts = [p for model in Origins.of(config).folders for p in model.iterdir() if p.is_file()]
     for path in (*inputs, *template, *parts):
         for folder in (path.resolve().parent, path.parent.resolve()):
-            if folder == root or any(
-                folder.is_relative_to(root / n) for n in ("checkpoint", ".draft")
-            ):
+            if folder == root or any(folder.is_relative_to(root / name) for name in ours):
                 raise InputError(f"{out}: holds the input {path}. Give --out another folder.")
 
 

@@ -12,6 +12,7 @@ from thalweg.finetune._config import FIELDS, FinetuneConfig, flag
 from thalweg.finetune._data._files import fingerprint
 from thalweg.finetune._data._inputs import Inputs
 from thalweg.finetune._model._load import ModelInfo
+from thalweg.finetune._model._origin import ADAPTER_CONFIG
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 _CONFIGS = ("generation_config.json", "tokenizer*", "*_tokens*.json", "vocab.*", "merges.txt")
@@ -34,9 +35,10 @@ def identity_of(
     files = sorted(
         p for pattern in _WEIGHTS + _CONFIGS for p in folder.glob(pattern) if p.is_file()
     )
+    described = folder / ("config.json" if info.origins.adapter is None else ADAPTER_CONFIG)
     return config.identity() | {
         "model": _sampled_hash(folder) if local else config.model,
-        "model_files": fingerprint([folder / "config.json", *files]) if local else None,
+        "model_files": fingerprint([described, *files]) if local else None,
         "revision": None if local else getattr(info.config, "_commit_hash", None),
         "template": template_hash(info.tokenizer.chat_template),
         "data": fingerprint(inputs.train),
@@ -63,7 +65,7 @@ def differences(then: dict[str, Any], now: dict[str, Any], *, finished: bool = F
     if then.get("reduce") == "mean" and not then.get("instant"):
         free.add("processes")
     # An option that an earlier release lacked had its default there.
-    defaults = {name: FIELDS[name].default for name in now if name in FIELDS}
+    defaults = {n: FIELDS[n].default for n in now if n in FIELDS and n not in _DESCRIBED}
     for name, was in (defaults | then).items():
         if now.get(name) == was or name in free:
             continue

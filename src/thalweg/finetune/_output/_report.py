@@ -16,6 +16,7 @@ from thalweg._report import (
     Table,
     write_page,
 )
+from thalweg.finetune._data._mixing import describe_source
 from thalweg.finetune._output._record import describe_accuracy
 from thalweg.finetune._train._verdict import describe_forgetting, verdict
 from thalweg.preference._census import describe_counts
@@ -55,6 +56,7 @@ def write_report(
     rows = [(name.replace("_", " "), str(settings[name])) for name in _SHOWN if settings[name]]
     rows.append(("rows", f"{data['train_rows']:,} {data['format']}, {data['eval_rows']} held out"))
     held = f"{record['weight_dtype']} weights, {record['product_dtype']} products"
+    rows += [("source", describe_source(source)) for source in data.get("sources", [])]
     rows.append(("strategy", record["strategy"]))
     rows.append(("placement", f"{held}, up to {record['recomputed_layers']} layers recomputed"))
     if "pairs" in data:
@@ -117,7 +119,7 @@ def _learning_rate(record: dict[str, Any]) -> list[Block]:
         f"source weights. Their loss was lowest near {search['best']:g}, and since a longer run "
         f"wants a lower learning rate, this one peaked at {rate:g}."
     )
-    curve = Series("", [lr for lr, _ in tried], [loss for _, loss in tried], "joined")
+    curve = Series("trials", [lr for lr, _ in tried], [loss for _, loss in tried], "joined")
     return [Paragraph(text), Lines("Loss after a trial run", "learning rate", [curve], log_x=True)]
 
 

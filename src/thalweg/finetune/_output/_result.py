@@ -13,9 +13,12 @@ from thalweg.finetune._output._files import is_plain_file, refuse_special
 
 # A file's size and hash, by its path inside DIR.
 Listing = dict[str, dict[str, Any]]
+ADAPTER = "adapter"
+# These describe a result and are no part of it. They give way to a user's files of the same names.
+CARD, OPTIONS = "README.md", "run.yaml"
 _WEIGHTS = "model.safetensors"
 # A loader takes these in place of the result's files, or on top of them.
-_LOADED = (
+LOADED = (
     *(_WEIGHTS, "model.safetensors.index.json", "generation_config.json", "chat_template.jinja"),
     *("chat_template.json", "additional_chat_templates/*.jinja", "tokenizer.json"),
     *("tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
@@ -39,7 +42,7 @@ def written_by(record: dict[str, Any], folder: Path) -> Listing:
     if "files" in record:
         return record["files"]
     # Version 1 kept no list. Its files are those that a loader reads, with the shards they name.
-    paths = [path for pattern in _LOADED for path in folder.glob(pattern)]
+    paths = [path for pattern in LOADED for path in folder.glob(pattern)]
     index = folder / "model.safetensors.index.json"
     named = index.read_text(errors="replace") if is_plain_file(index) else ""
     shards = [path for path in folder.glob("model-*.safetensors") if f'"{path.name}"' in named]
@@ -56,6 +59,8 @@ def missing_file(record: dict[str, Any], folder: Path) -> str | None:
         return None if alone else next(gone, None)
     for name, was in record["files"].items():
         path = folder / name
+        if name in (CARD, OPTIONS):
+            continue
         if not path.is_file() or (path.suffix == ".safetensors" and not _is_unchanged(path, was)):
             return name
     return None
@@ -70,6 +75,23 @@ def refuse_adapter(folder: Path) -> None:
         )
 
 
+def is_free(folder: Path, name: str, earlier: Listing) -> bool:
+    """Whether a folder has nothing of this name, or only what an earlier run wrote."""
+    path = folder / name
+    if not (path.exists() or path.is_symlink()):
+        return True
+    return name in earlier and is_plain_file(path) and _is_unchanged(path, earlier[name])
+
+
+def check_room_for_adapter(folder: Path, earlier: Listing) -> None:
+    """Refuse to begin a run whose adapter would be written over, or among, the user's files."""
+    place = folder / ADAPTER
+    plain = place.is_dir() and not place.is_symlink()
+    for path in sorted(place.iterdir()) if plain else [place]:
+        if not is_free(folder, path.relative_to(folder).as_posix(), earlier):
+            raise InputError(f"{path}: is not a run's, and is in the way. Move it.")
+
+
 def check_room(folder: Path, result: Path, earlier: Listing) -> None:
     """Refuse files that the result cannot replace, and others' that would be loaded with it."""
     refuse_adapter(folder)
@@ -77,7 +99,7 @@ def check_room(folder: Path, result: Path, earlier: Listing) -> None:
     if not fnmatch.filter(names, "*.safetensors"):
         names.add(_WEIGHTS)
     refuse_special(folder / name for name in names)
-    for path in (path for pattern in _LOADED for path in folder.glob(pattern)):
+    for path in (path for pattern in LOADED for path in folder.glob(pattern)):
         name = path.relative_to(folder).as_posix()
         if name not in names and not (name in earlier and _is_unchanged(path, earlier[name])):
             raise InputError(
@@ -95,6 +117,8 @@ def publish_result(folder: Path, result: Path, earlier: Listing) -> None:
             inside = path.resolve().is_relative_to(folder.resolve())
             if inside and not (result / name).exists() and _is_unchanged(path, was):
                 path.unlink(missing_ok=True)
+                if path.parent == folder / ADAPTER and not any(path.parent.iterdir()):
+                    path.parent.rmdir()
         for path in sorted(result.rglob("*")):
             target = folder / path.relative_to(result)
             if path.is_dir():

@@ -11,6 +11,7 @@ from torch import Tensor
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._model._mapped import FILE_WINDOW
+from thalweg.finetune._model._quantised import PACKED_BYTES
 from thalweg.finetune._optimizers._specs import spec_of
 from thalweg.finetune._planner._hardware import Hardware
 from thalweg.finetune._planner._memory import MemoryEstimate
@@ -39,6 +40,7 @@ class Workload:
         sides: How many of those rows make one row of the batch: 2 for pairs.
         batching: How the model takes a batch. Before its weights load, this is a guess.
         processes: How many share the step.
+        as_stored: Whether the weights are the checkpoint's own, so can be read one at a time.
         layer_saved: The bytes that a layer was seen to save for a token, once the weights are in.
     """
 
@@ -49,6 +51,7 @@ class Workload:
     sides: int
     batching: Batching
     processes: int = 1
+    as_stored: bool = True
     layer_saved: int | None = None
 
 
@@ -98,7 +101,8 @@ class Placement:
         upcasts = (
             self.hardware.on_cpu and self.workload.dtype.itemsize < 4 and not self.bf16_products
         )
-        if not upcasts or narrow.budget is None or self.strategy != "resident":
+        fixed = self.strategy != "resident" or self.config.load_in_4bit
+        if not upcasts or narrow.budget is None or fixed:
             return narrow
         # Converting every matrix thrice a step costs more than the layers that this memory would
         # keep from recomputation, so it is given up only before the micro-batches shrink.
@@ -230,7 +234,10 @@ class Placement:
         free = dataclasses.replace(config, strategy=None)
         others = {
             "use --dtype bfloat16": (config, dataclasses.replace(work, dtype=torch.bfloat16)),
-            "use the default optimizer": (dataclasses.replace(free, optimizer=None), work),
+            "use the default optimizer": (
+                dataclasses.replace(free, optimizer=None, load_in_4bit=False),
+                work,
+            ),
             "leave out --strategy": (free, work),
         }
         if not self.hardware.on_cpu and work.processes < _MANY_DEVICES:
@@ -280,6 +287,8 @@ class Placement:
         if self.moves_layers:
             # One layer computes, while the next arrives and the last one leaves.
             return (shapes.outside + 3 * shapes.largest_layer) * held
+        if self.config.load_in_4bit:
+            return int((shapes.parameters - shapes.linear) * held + shapes.linear * PACKED_BYTES)
         return FILE_WINDOW if self.in_file else shapes.parameters * held
 
     @property
@@ -314,6 +323,10 @@ class Placement:
         # The source's file stays mapped until the last weight is converted.
         copies = {estimate.held, work.source_bytes}
         loading = work.shapes.parameters * sum(copies)
+        if self.config.load_in_4bit:
+            # A checkpoint that is in 4 bits already is used as it is mapped.
+            mapped = work.shapes.parameters * work.source_bytes if work.source_bytes > 1 else 0
+            loading = estimate.weights + estimate.optimizer.transient + mapped + _HEAP_LEAST
         if self.in_file:
             # A layer's experts are stacked in memory, on their way into the file and out of it.
             loading = FILE_WINDOW + 3 * work.shapes.stacked * max(copies)
@@ -324,7 +337,7 @@ def _allowed(config: FinetuneConfig, workload: Workload) -> list[str]:
     """Return the strategies that a run may take, the faster first."""
     other = "streamed" if workload.processes == 1 else "sharded"
     able = other in spec_of(config).strategies and workload.shapes.layers > 1
-    return ["resident", other] if able else ["resident"]
+    return ["resident", other] if able and workload.as_stored else ["resident"]
 
 
 def _why_not(config: FinetuneConfig, workload: Workload) -> str:
@@ -333,6 +346,8 @@ def _why_not(config: FinetuneConfig, workload: Workload) -> str:
     other = "streamed" if workload.processes == 1 else "sharded"
     if wanted not in (None, other):
         return "one process streams its weights, and several under torchrun shard them"
+    if not workload.as_stored:
+        return f"an adapter or a quantised model cannot be {other}"
     if workload.shapes.layers < 2:
         return f"this architecture has no list of layers, and so cannot be {other}"
     return f"--optimizer {config.optimizer} cannot train a {other} model"

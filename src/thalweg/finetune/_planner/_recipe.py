@@ -143,14 +143,16 @@ class Recipe:
         rows += [np.arange(REPLAY_TOKENS)] * math.ceil(added / processes)
         dtype = getattr(torch, info.dtype or "float32")
         source = getattr(info.config, "dtype", None)
+        stored = source.itemsize if isinstance(source, torch.dtype) else dtype.itemsize
         return Workload(
             ModelShapes.of(info.skeleton),
             dtype,
-            source.itemsize if isinstance(source, torch.dtype) else dtype.itemsize,
+            1 if info.quantisation else stored,
             collate(rows, torch.device("cpu")),
             len(sides(self.rows)),
             Batching.expected(info.skeleton),
             processes,
+            as_stored=info.is_plain and not self.config.load_in_4bit,
         )
 
     def warn(self, processes: int, notify: Notices) -> None:

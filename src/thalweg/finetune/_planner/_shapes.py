@@ -21,6 +21,7 @@ class ModelShapes:
         stacked: The most elements that a layer has in stacks of experts.
         heads: The attention heads of a layer.
         outside: The weights that lie outside the layers, such as the embeddings.
+        linear: The weights of the layers' plain matrices, which can be held in 4 bits.
         matrix_sides: The sum of the matrices' rows and columns.
         short_sides: The sum of the lesser of those.
         squared_sides: The sum of their squares.
@@ -35,6 +36,7 @@ class ModelShapes:
     vocabulary: int
     heads: int
     outside: int
+    linear: int
     largest_layer: int
     largest_matrix: int
     stacked: int
@@ -66,6 +68,7 @@ class ModelShapes:
             vocabulary=vocabulary,
             heads=getattr(config, "num_attention_heads", None) or 0,
             outside=parameters - sum(p.numel() for layer in layers for p in layer.parameters()),
+            linear=sum(p.numel() for layer in by_layer for p in layer if p.ndim == 2),
             largest_layer=max(sum(p.numel() for p in layer.parameters()) for layer in layers),
             largest_matrix=max((n * rows * columns for n, rows, columns in matrices), default=0),
             stacked=max(sum(p.numel() for p in layer if p.ndim == 3) for layer in by_layer),

@@ -1,7 +1,7 @@
 """Scoring preference data: the reference model's log-probabilities, and the held-out accuracy."""
 
 import time
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -43,19 +43,18 @@ def _reached(recipe: Recipe) -> np.ndarray:
     return np.array(sorted(used or range(len(train))))
 
 
-def score_pairs(
-    strategy: Strategy | None, pairs: Pairs, config: FinetuneConfig
-) -> dict[str, float | None]:
+def score_pairs(strategy: Strategy | None, pairs: Pairs, config: FinetuneConfig) -> dict[str, Any]:
     """Return the mean loss and the shares in the right order. None stands for the reference."""
-    scores = dict[str, float | None].fromkeys(("eval_loss", "pair_accuracy", "safety_accuracy"))
+    scores = dict[str, Any].fromkeys(("eval_loss", "pair_accuracy", "safety_accuracy"))
     numbers, reference = np.arange(len(pairs)), pairs.entries["reference"]
     logps = reference if strategy is None else _log_probabilities(strategy, pairs, numbers)
     if not len(pairs) or not np.isfinite(logps).all():
         return scores
-    loss = pair_loss(torch.from_numpy(logps.copy()), [pairs[n] for n in numbers], config)
+    losses = [float(pair_loss(torch.tensor(logps[n]), [pairs[n]], config)) for n in numbers]
     gains = logps - reference
     right, unsafe = gains[:, 0] > gains[:, 1], ~pairs.entries["loser_safe"]
-    scores |= {"eval_loss": float(loss) / len(pairs), "pair_accuracy": float(right.mean())}
+    scores |= {"eval_loss": sum(losses) / len(pairs), "pair_accuracy": float(right.mean())}
+    scores["pair_losses"] = losses
     return scores | {"safety_accuracy": float(right[unsafe].mean()) if unsafe.any() else None}
 
 

@@ -39,7 +39,7 @@ def plan_search(recipe: Recipe, steps: int, model: Any) -> Search | None:
     # The loss of pairs also falls while a model is ruined, so trials would favour too high a rate.
     if recipe.config.lr is not None or isinstance(recipe.rows, Pairs):
         return None
-    steps, weights = recipe.even_steps(steps), sum(p.numel() for p in model.parameters())
+    steps, weights = recipe.even_steps(steps), model.num_parameters()
     flops = 6 * weights * (recipe.tokens_per_step + _UPDATE_TOKENS)
     length = max(int(_SHARE * steps), min(_CHEAP_STEPS, steps // 4, int(_CHEAP_FLOPS / flops)))
     if length < _LEAST_STEPS:

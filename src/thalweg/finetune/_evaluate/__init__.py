@@ -1,0 +1,1 @@
+"""``thalweg evaluate``: any model on any data that a run reads."""
