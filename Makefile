@@ -9,13 +9,19 @@ export THALWEG_DATA ?= $(abspath ../shared/data)
 endif
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint docs figures peers package
+.PHONY: demo test test-device lint docs figures peers package
 
 demo: .venv/.product
 	$(BIN)/thalweg finetune HuggingFaceTB/SmolLM2-135M-Instruct --demo --out runs/demo --force
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+
+# All that runs on the emulated device, with Triton's and Liger's kernels. They are kept out of the
+# environment, since torch imports Triton wherever it finds it.
+test-device: .venv/.development
+	test -d .venv/kernels || $(INSTALL) --no-deps --target .venv/kernels triton liger-kernel
+	THALWEG_TEST_ALL=1 PYTHONPATH=$(abspath .venv/kernels) $(BIN)/pytest tests/emulated
 
 lint: .venv/.development
 	$(BIN)/ruff check .

@@ -65,6 +65,7 @@ nav:
       - Using and sharing a model: serving.md
       - Config files and trackers: iterating.md
       - In your own Trainer: trainers.md
+      - On a GPU: gpu.md
       - Several machines: machines.md
       - Fair comparison: compare.md
       - Checking the papers: verify.md

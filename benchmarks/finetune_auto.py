@@ -24,7 +24,7 @@ PAIRS: dict[str, tuple[str, str, int, dict[str, Any]]] = {
     "extraction": (MODEL, "extraction", 12, {}),
     "chats": (MODEL.replace("135M", "360M"), "chats", 12, {"max_steps": 15, "batch_size": 2}),
     "prose": ("distilbert/distilgpt2", "prose", 8, {"max_steps": 100, "batch_size": 1}),
-    "small-maths": (SMALL, "gsm8k", 48, {"max_steps": 3000, "batch_size": 1}),
+    "small-maths": (SMALL, "gsm8k", 48, {"max_steps": 1000, "batch_size": 1}),
     "small-prose": (SMALL, "prose", 48, {"max_steps": 400, "batch_size": 2}),
 }
 

@@ -14,7 +14,7 @@ from _small import pretrain
 
 from thalweg.finetune import finetune
 
-FIRST = {"spectral": 3e-3, "adamw": 2e-3}
+FIRST = {"spectral": 3e-3, "adamw": 3e-3}
 OPTIONS = {"max_steps": 900, "batch_size": 4, "eval_rows": 256, "samples": 0}
 
 

@@ -1,6 +1,6 @@
 """``thalweg finetune`` beside LoRA in TRL's ``SFTTrainer``: tokens a second, and time to a loss.
 
-    THALWEG_DATA=folder python benchmarks/finetune_peer.py [speed] [prose] [gsm8k]     # 30 minutes
+    THALWEG_DATA=folder python benchmarks/finetune_peer.py [speed] [DATA-ARM...]     # 35 minutes
 
 Run nothing beside it. The learning rates are those that ``finetune_rates.py`` saved.
 """
@@ -15,7 +15,7 @@ from _arms import BATCH, DATA, has_bf16, score, splits, train
 from _measure import Rows, run_parts
 from figures import load
 
-ROUNDS, ROWS_A_ROUND = 3, 24
+ROUNDS, ROWS_A_ROUND = 2, 24
 MINUTES = 5.0
 TUNING_MINUTES = 1.0
 
@@ -40,7 +40,7 @@ def pace(arm: str, data: str, turn: int, batch: int, rows: int = ROWS_A_ROUND) -
 
 def speed() -> Rows:
     """Return both sides' tokens a second in each round. TRL runs at its fastest batch."""
-    tried = {batch: pace("trl8", "prose", 0, batch, max(8, batch)) for batch in (1, 2, 4, 8)}
+    tried = {batch: pace("trl8", "prose", 0, batch, 8) for batch in (4, 8)}
     fastest, rows = max(tried, key=tried.__getitem__), []
     for data in DATA:
         sides = {"thalweg": ("spectral", 8, ROWS_A_ROUND), "TRL": ("trl8", fastest, 16)}
@@ -63,21 +63,19 @@ def tuned(data: str, arm: str) -> tuple[float, float]:
     return math.exp(-curve[1] / (2 * curve[0])), runs[best]["loss"]
 
 
-def at_equal_time(data: str) -> Rows:
-    """Return the test loss of LoRA after five minutes, and of the others after half of that."""
-    rows, short = [], MINUTES / 2
+def by_the_clock(data: str, side: str) -> Rows:
+    """Return an arm's test loss after five minutes. Ours take the command's default batch."""
     rank = min((8, 64), key=lambda rank: tuned(data, f"lora{rank}")[1])
-    for arm, minutes in ((f"trl{rank}", MINUTES), ("spectral", short), ("adamw", short)):
-        # A longer run wants a lower rate, by the same rule for all.
-        lr = tuned(data, arm.replace("trl", "lora"))[0] * (TUNING_MINUTES / minutes) ** (1 / 3)
-        model, steps = train(arm, splits(data)["train"], lr=lr, minutes=minutes, batch_size=BATCH)
-        tokens, seconds = np.sum(steps, axis=0).tolist()
-        loss = score(model, splits(data)["test"])
-        rows.append({"": arm, "lr": lr, "seconds": seconds, "tokens": int(tokens), "loss": loss})
-        print(rows[-1], flush=True)
-    return rows
+    arm, batch = (f"trl{rank}", BATCH) if side == "trl" else (side, 8)
+    # A longer run wants a lower rate, by the same rule for all.
+    lr = tuned(data, arm.replace("trl", "lora"))[0] * (TUNING_MINUTES / MINUTES) ** (1 / 3)
+    model, steps = train(arm, splits(data)["train"], lr=lr, minutes=MINUTES, batch_size=batch)
+    tokens, seconds = np.sum(steps, axis=0).tolist()
+    loss = score(model, splits(data)["test"])
+    return [{"": arm, "lr": lr, "seconds": seconds, "tokens": int(tokens), "loss": loss}]
 
 
 if __name__ == "__main__":
-    parts = {data: functools.partial(at_equal_time, data) for data in DATA}
+    arms = [(data, side) for data in DATA for side in ("trl", "spectral")] + [("prose", "adamw")]
+    parts = {"-".join(arm): functools.partial(by_the_clock, *arm) for arm in arms}
     run_parts("finetune_peer", {"speed": speed} | parts, ("trl", "peft"))

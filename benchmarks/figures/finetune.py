@@ -46,23 +46,25 @@ def speed() -> str:
 
 
 def equal_time() -> str:
-    """Each arm's test loss after its minutes."""
-    parts, before = [load("finetune_peer", data) for data in DATA], _untrained()
-    rows = [
-        {"data": f"{DATA[data]}, from {before[data]:.3f}", "": ARMS[row[""]]}
-        | {"minutes": f"{row['seconds'] / 60:.1f}", "tokens": row["tokens"]}
-        | {"learning rate": f"{row['lr']:.2g}", "test loss": f"{row['loss']:.3f}"}
-        for data, part in zip(DATA, parts, strict=True)
-        for row in part["rows"]
-    ]
-    return block(parts[0].caption("", "trl", beside=parts[1:]), table(rows))
+    """Each arm's test loss after five minutes."""
+    arms = ("prose-trl", "prose-spectral", "prose-adamw", "gsm8k-trl", "gsm8k-spectral")
+    rows, before = [], _untrained()
+    for arm in arms:
+        data, (row,) = arm.partition("-")[0], (saved := load("finetune_peer", arm))["rows"]
+        rows.append(
+            {"data": f"{DATA[data]}, from {before[data]:.3f}", "": ARMS[row[""]]}
+            | {"minutes": f"{row['seconds'] / 60:.1f}", "tokens": row["tokens"]}
+            | {"learning rate": f"{row['lr']:.2g}", "test loss": f"{row['loss']:.3f}"}
+        )
+    saved.command = "python benchmarks/finetune_peer.py"
+    return block(saved.caption("", "trl"), table(rows))
 
 
 def headline() -> str:
     """The README's table against TRL."""
     paces, rows = load("finetune_peer", "speed").named(), []
     for data, title in DATA.items():
-        peer, ours, _ = load("finetune_peer", data)["rows"]
+        peer, ours = (load("finetune_peer", f"{data}-{a}")["rows"][0] for a in ("trl", "spectral"))
         pace = paces[data]
         rows.append(
             {"": title, "tokens a second ÷ TRL's": f"{ratio(pace['thalweg'], pace['TRL']):.2f}"}

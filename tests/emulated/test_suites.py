@@ -63,7 +63,8 @@ def main_job(folder):
 
 @each_device
 def test_the_main_job_trains_as_on_a_cpu_and_resumes_exactly(tmp_path, apple):
-    emulated.call(main_job, tmp_path, apple=apple)
+    waits = emulated.call(main_job, tmp_path, apple=apple)
+    assert waits.total() == 1, waits
 
 
 @each_device

@@ -41,7 +41,14 @@ def test_force_removes_its_own_stale_shards_and_nothing_else(llama, rows_file, t
     second = finetune(llama, rows_file, out=out, force=True, seed=1, **QUICK)
     assert len(shards) > 1 and [path.read_text() for path in mine] == ["mine"] * 3
     left = {path.name for path in out.iterdir()} - {path.name for path in mine}
-    assert left == {*second["files"], "run.json", "report.html", "metrics.jsonl", ".gitignore"}
+    assert left == {
+        *second["files"],
+        "run.json",
+        "report.html",
+        "metrics.jsonl",
+        "eval.jsonl",
+        ".gitignore",
+    }
     assert stat.S_IMODE((out / "config.json").stat().st_mode) == 0o640
 
 

@@ -41,7 +41,9 @@ def test_it_prints_its_audit_learns_and_resumes_exactly(
     assert record["eval_loss_after"] < record["eval_loss_before"]
     finetune(model, rows_file, out=tmp_path / "plain", **OPTIONS)
     plain, ours = ([m["loss"] for m in processes.metrics(tmp_path / n)] for n in ("plain", "whole"))
-    assert plain[0] == ours[0] and plain[1:] != ours[1:]
+    # Only the plain run packs its rows, and with bf16 products that rounds differently.
+    assert plain[0] == pytest.approx(ours[0], rel=1e-4)
+    assert plain[1:] != pytest.approx(ours[1:], rel=1e-4)
 
 
 def test_on_two_processes_each_resumes_with_its_own_bases(llama, rows_file, tmp_path):

@@ -13,8 +13,8 @@ import torch
 from thalweg.finetune._data._encoder import token_ids
 from thalweg.finetune._data._store import Rows
 from thalweg.finetune._model._load import ModelInfo
-from thalweg.finetune._serve._chat import greedy
 from thalweg.finetune._strategies._base import Strategy
+from thalweg.finetune._train._chat import greedy
 
 _SPARE_TOKENS, _TO_REASON = 16, 256
 

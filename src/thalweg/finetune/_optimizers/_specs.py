@@ -134,7 +134,7 @@ SPECS = {
         trains_embeddings=True,
         step_cost=3.3,
         rate=(1.5e-3, 100),
-        rate_for_pairs=(7.8e-4, 16),
+        rate_for_pairs=(1.6e-3, 16),
         strategies=("resident", "streamed", "sharded"),
     ),
     "layerwise": OptimizerSpec(

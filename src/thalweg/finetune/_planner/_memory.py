@@ -7,7 +7,6 @@ from thalweg.finetune._planner._shapes import ModelShapes
 
 # A layer's backward pass takes about this share of what the layer saved, on top of that.
 _WORKING = 0.5
-_HEAD_TILE = 1024
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,7 @@ class MemoryEstimate:
         computed: The bytes of one activation.
         layer_saved: What a layer saves for backward, for each token.
         full_logits: Whether the model needs its own loss, which forms all the logits.
+        head_tile: How many logits of each token exist at once otherwise.
     """
 
     shapes: ModelShapes
@@ -31,6 +31,7 @@ class MemoryEstimate:
     computed: int
     layer_saved: int
     full_logits: bool
+    head_tile: int
 
     @property
     def resident(self) -> int:
@@ -49,7 +50,7 @@ class MemoryEstimate:
         shapes, recomputed = self.shapes, self.shapes.layers - keep_layers
         # Each recomputed layer's input, and the few whole hidden states that are alive beside.
         inputs = (recomputed + 4) * shapes.width * self.computed
-        tiles = 2 * min(_HEAD_TILE, shapes.vocabulary) + 3 * shapes.width
+        tiles = 2 * min(self.head_tile, shapes.vocabulary) + 3 * shapes.width
         head = 4 * (3 * shapes.vocabulary if self.full_logits else tiles)
         working = _WORKING * self.layer_saved if keep_layers else 0
         # The kept layers are on top, so they are freed before any is recomputed.

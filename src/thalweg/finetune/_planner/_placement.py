@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thalweg._torch._devices import vocabulary_rows
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._model._mapped import FILE_WINDOW
@@ -17,6 +18,8 @@ from thalweg.finetune._planner._hardware import Hardware
 from thalweg.finetune._planner._memory import MemoryEstimate
 from thalweg.finetune._planner._shapes import ModelShapes
 from thalweg.lm import Batching
+from thalweg.lm._head import TILE
+from thalweg.optim._memory import device_update_bytes
 
 MIB = 2**20
 # What a pass aims to take under --memory lean, as a share of the weights and the state.
@@ -148,14 +151,27 @@ class Placement:
         work = self.workload
         held = 4 if self.wide else work.dtype.itemsize
         computed = 4 if self.hardware.on_cpu and not self.bf16_products else held
-        optimizer = spec_of(self.config).memory(work.shapes, self.config, held)
+        spec, shapes, tile = spec_of(self.config), work.shapes, TILE
+        optimizer = spec.memory(shapes, self.config, held)
+        if not self.hardware.on_cpu:
+            tile = vocabulary_rows(shapes.width)
+        if not self.hardware.on_cpu and not spec.needs_ddp:
+            transient = device_update_bytes(
+                # Replicas copy a layer's gradients into one buffer.
+                layer=shapes.largest_layer * min(2, work.processes),
+                matrix=shapes.largest_matrix,
+                sides=shapes.matrix_sides // shapes.layers,
+                width=shapes.width,
+                held=held,
+            )
+            optimizer = dataclasses.replace(optimizer, transient=transient)
         saved = work.shapes.saved * computed
         if work.dtype in self.hardware.plain_attention:
             # The scores and their softmax, in float32, against each key of the longest row.
             saved += 2 * 4 * work.shapes.heads * work.largest[0].shape[1]
         weights, saved = self._weights_held(held), work.layer_saved or saved
         return MemoryEstimate(
-            work.shapes, optimizer, weights, held, computed, saved, work.batching.full_logits
+            shapes, optimizer, weights, held, computed, saved, work.batching.full_logits, tile
         )
 
     @property

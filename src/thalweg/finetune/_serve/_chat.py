@@ -15,22 +15,8 @@ from thalweg.finetune._data._messages import Message
 from thalweg.finetune._model._load import choose_device, inspect_model, keep_4bit, load_model
 from thalweg.finetune._notices import LOG, Notices
 from thalweg.finetune._planner._hardware import Hardware
+from thalweg.finetune._train._chat import greedy
 from thalweg.lm import float32_compute
-
-
-def greedy(stops: list[int], max_new_tokens: int) -> GenerationConfig:
-    """Return settings that take the likeliest token, whatever the model's own defaults add."""
-    return GenerationConfig(
-        max_new_tokens=max_new_tokens,
-        eos_token_id=stops,
-        pad_token_id=stops[0],
-        do_sample=False,
-        num_beams=1,
-        repetition_penalty=1.0,
-        no_repeat_ngram_size=0,
-        min_length=0,
-        use_cache=True,
-    )
 
 
 class _Streamer(TextStreamer):

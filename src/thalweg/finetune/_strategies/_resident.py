@@ -112,7 +112,9 @@ class Resident:
         else:
             optimizer.step()
         optimizer.zero_grad()
-        return StepResult(loss, self._skipped() - skipped)
+        # The step's one wait for the device, which also fetches the optimizer's count.
+        value = optimizer._read(loss) if self._spec.in_backward else float(loss)  # type: ignore[attr-defined]
+        return StepResult(value, self._skipped() - skipped)
 
     def score(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Return each row's log-probability of its trained tokens."""
@@ -210,10 +212,9 @@ class Resident:
             "bf16_products": self.placement.bf16_products,
         }
 
-    def _try_backward(self, rows: list[Any], objective: Objective) -> float | None:
+    def _try_backward(self, rows: list[Any], objective: Objective) -> Tensor | None:
         """Return the loss; or None, with the micro-batch halved, if memory ran out."""
-        batch = objective.collate(rows, torch.device("cpu"))
-        passes = self.placement.passes(*batch)
+        passes = self.placement.passes(*objective.collate(rows))
         try:
             return self._backward(rows, objective, passes)
         except (RuntimeError, MemoryError) as error:
@@ -231,7 +232,7 @@ class Resident:
         self._notify(f"Out of memory: going on with --micro-batch-size {size // 2}.")
         return None
 
-    def _backward(self, rows: list[Any], objective: Objective, passes: Passes) -> float:
+    def _backward(self, rows: list[Any], objective: Objective, passes: Passes) -> Tensor:
         # An optimizer that steps in backward takes all rows in one pass, a layer at a time.
         size = max(1, len(rows)) if self._spec.in_backward else passes.micro_batch_size
         parts = [rows[start : start + size] for start in range(0, len(rows), size)] or [[]]
@@ -245,7 +246,7 @@ class Resident:
                 # NaN reaches every gradient, so that all processes skip the step together.
                 (loss * torch.where(loss.isfinite(), factor, torch.nan)).backward()
             losses.append(loss.detach())
-        return float(torch.stack(losses).sum())
+        return torch.stack(losses).sum()
 
     def _clip(self) -> bool:
         """Clip the gradients, and return whether they are finite."""

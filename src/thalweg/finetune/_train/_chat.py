@@ -27,14 +27,26 @@ _PROBE_TOKENS, _REPLAY_TOKENS, _AT_ONCE = 24, 48, 8
 _CHANGED = 0.2
 
 
+def greedy(stops: list[int], max_new_tokens: int) -> GenerationConfig:
+    """Return settings that take the likeliest token, whatever the model's own defaults add."""
+    return GenerationConfig(
+        max_new_tokens=max_new_tokens,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        no_repeat_ngram_size=0,
+        min_length=0,
+        use_cache=True,
+    )
+
+
 def generate(
     strategy: Strategy, prompts: Sequence[list[int]], new_tokens: int, stops: list[int]
 ) -> list[list[int]]:
     """Return each prompt's greedy continuation, up to and with its stop token."""
-    pad, answers = stops[0], []
-    settings = GenerationConfig(
-        max_new_tokens=new_tokens, do_sample=False, eos_token_id=stops, pad_token_id=pad
-    )
+    pad, answers, settings = stops[0], [], greedy(stops, new_tokens)
     for start in range(0, len(prompts), _AT_ONCE):
         some = prompts[start : start + _AT_ONCE]
         width = max(map(len, some))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thalweg._torch._devices import send
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._batches import collate, count_trained
 from thalweg.finetune._data._pairs import Pair
@@ -21,13 +22,13 @@ class Objective:
         self._config, self._paired = config, isinstance(rows[0], Pair)
         self._total = len(rows) if self._paired else count_trained(rows)
 
-    def collate(self, part: list[Any], device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return the ids and the labels of some of the rows; there may be none."""
-        return collate(pair_rows(part) if self._paired else part, device)
+    def collate(self, part: list[Any]) -> tuple[Tensor, Tensor]:
+        """Return the ids and the labels of some of the rows, on the host; there may be none."""
+        return collate(pair_rows(part) if self._paired else part, torch.device("cpu"))
 
     def share(self, model: Any, part: list[Any], **options: Any) -> Tensor:
         """Return what some of the rows add to the loss. The options are for ``thalweg.lm``."""
-        ids, labels = self.collate(part, next(model.parameters()).device)
+        ids, labels = self.collate(part)
         if not self._paired:
             return causal_lm_loss(model, ids, labels, num_items=self._total, **options)
         logps = causal_lm_logps(model, ids, labels, **options)
@@ -43,12 +44,13 @@ def pair_loss(logps: Tensor, pairs: Sequence[Pair], config: FinetuneConfig) -> T
     """Return the pairs' summed loss, from the log-probabilities of their :func:`pair_rows`."""
     if not pairs:
         return logps.sum()
-    reference = torch.tensor([pair.reference for pair in pairs]).to(logps)
+    reference = send(torch.tensor([pair.reference for pair in pairs]).to(logps.dtype), logps.device)
+    safe = send(torch.tensor([bool(pair.loser_safe) for pair in pairs]), logps.device)
     return safe_dpo_loss(
         *logps.view(-1, 2).unbind(dim=1),
         *reference.unbind(dim=1),
-        chosen_safe=[True] * len(pairs),
-        rejected_safe=[pair.loser_safe for pair in pairs],
+        chosen_safe=torch.ones_like(safe),
+        rejected_safe=safe,
         beta=config.beta,
         margin=config.margin,
         reduction="sum",
