@@ -1,23 +1,22 @@
-"""Predict ratings that nobody gave, and refit when more arrive."""
+"""Fill the gaps in a table of wines, whose columns have many units and one category."""
 
 import numpy as np
-from scipy import sparse
+from sklearn.datasets import load_wine
 
-from thalweg.completion import DeepMatrixImputer, coupling
+from thalweg.completion import DeepMatrixImputer
 
-# 400 users and 200 items, with four tastes between them.
-rng = np.random.default_rng(0)
-liking = 3 + rng.normal(0, 0.7, (400, 4)) @ rng.normal(0, 0.7, (4, 200))
-users, items = np.unravel_index(rng.permutation(liking.size), liking.shape)
-ratings = liking[users, items] + rng.normal(0, 0.3, liking.size)
-unseen = slice(-5000, None)
+wine = load_wine(as_frame=True)
+numbers = wine.data
+truth = numbers.assign(cultivar=wine.target_names[wine.target])
+given = truth.mask(np.random.default_rng(0).random(truth.shape) < 0.15)
 
-model = DeepMatrixImputer(warm_start=True)
-for count in (8000, 16000):
-    given = sparse.coo_array((ratings[:count], (users[:count], items[:count])), liking.shape)
-    guesses = model.fit(given).predict_entries(users[unseen], items[unseen])
-    before, after = (
-        np.sqrt(np.mean((guess - ratings[unseen]) ** 2)) for guess in (given.data.mean(), guesses)
-    )
-    print(f"{count} ratings in {coupling(given).n_groups} group: rank {model.rank_}, ", end="")
-    print(f"from the mean rating to the model: error {before:.2f} -> {after:.2f}")
+filled = DeepMatrixImputer().fit_transform(given)
+
+gaps = given[numbers.columns].isna().to_numpy()
+before, after = (
+    np.sqrt(np.mean(((numbers - guess) / numbers.std()).to_numpy()[gaps] ** 2))
+    for guess in (given[numbers.columns].mean(), filled[numbers.columns])
+)
+print(f"From column means to the model, in deviations: error {before:.2f} -> {after:.2f}")
+right = (filled.cultivar == truth.cultivar)[given.cultivar.isna()]
+print(f"{right.sum()} of {len(right)} missing cultivars are right.")

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from . import at_least, at_most, block, claimed, load, span, spread, table, target, targets
+from . import block, load, span, spread, table
 
 OURS, SOFT, ITERATIVE = "depth 3", "SoftImpute", "IterativeImputer"
 DATA = {
@@ -29,35 +29,27 @@ def peers() -> str:
     return block(saved.caption(setting, "fancyimpute", "scikit-learn"), table(rows))
 
 
-def narrow() -> str:
-    """The error on tables of few columns."""
-    saved = load("completion", "narrow")
-    setting = "RMSE on scikit-learn's tables, standardised, with 15% hidden; the mean of ten masks."
-    return block(saved.caption(setting), table(saved["rows"]))
+def tables() -> str:
+    """The errors and the time on real tables."""
+    saved, rows = load("completion", "tables"), {}
+    for row in saved["rows"]:
+        cell = f"{row['RMSE']:.3f}" + ("" if row["wrong"] is None else f", {row['wrong']:.0%}")
+        if row["method"] != "column means":
+            cell += f" in {row['seconds']:.2g} s"
+        rows.setdefault(row["data"], {"": row["data"]})[row["method"]] = cell
+    setting = (
+        "15% of the cells are hidden, under one mask. A cell has the numbers' RMSE in column "
+        "deviations, the share of wrong categories, and the CPU time on one thread. `linear` is "
+        "the default `IterativeImputer`, and `forest` is five rounds of it with random forests of "
+        "50 trees. Both get standardised columns and an indicator for each category."
+    )
+    return block(saved.caption(setting, "scikit-learn"), table(rows.values()))
 
 
 def scaling() -> str:
     """Time and memory against the number of entries."""
     saved = load("completion", "scaling")
     return block(saved.caption("A fit on sparse input of rank 5."), table(saved["rows"]))
-
-
-def goals() -> str:
-    """The targets."""
-    small, *_, large = load("completion", "scaling")["rows"]
-    time = median(large["seconds"]) / median(small["seconds"]) * small["entries"] / large["entries"]
-    memory = large["peak bytes an entry"] / small["peak bytes an entry"]
-    wins = _wins(SOFT, ITERATIVE)
-    return targets(
-        target("No more error than either peer", f"on {wins} of {len(DATA)}", wins == len(DATA)),
-        at_least("Speed ÷ tuned SoftImpute's, at rank 5", _faster("synthetic", SOFT), 10, "×"),
-        at_least("The same on the photo", _faster("photo", SOFT), 10, "×"),
-        at_least("Speed ÷ IterativeImputer's, on the digits", _faster("digits", ITERATIVE), 2, "×"),
-        at_most("Linear cost: an entry's time at 1M ÷ that at 100,000", time, 1.25),
-        at_most("The same for its memory", memory, 1.25),
-        claimed("The limit's singular values within 5%", "completion", "diagonal blocks"),
-        claimed("Plasticity lost at depth 2, not at 3", "completion", "At depth 2", "At depth 3"),
-    )
 
 
 def gain() -> str:

@@ -39,6 +39,23 @@ def test_a_table_comes_back_in_its_dialect_with_only_its_gaps_changed(tmp_path):
     assert "Text   [b]note" in done.stdout and "100%" in done.stderr
 
 
+@pytest.mark.parametrize("gap", ["", "NA"])
+def test_categories_are_used_and_filled(tmp_path, gap):
+    kinds = np.array(["ant", "bee, wild", "NA" if gap == "" else "cow"])[np.arange(90) % 3]
+    sizes = np.arange(90) % 3 * 100 + RNG.normal(size=90)
+    rows = [[f"n{at}", f'"{kinds[at]}"', f"{sizes[at]:.1f}", "ab"[at % 2]] for at in range(90)]
+    rows[1][1] = rows[5][2] = rows[7][0] = rows[8][3] = gap
+    lines = ["name,kind,size,note", *map(",".join, rows)]
+    (tmp_path / "in.csv").write_text("\n".join(lines))
+    done = thalweg("in.csv", "out.csv", "--text-column", "note")
+    written = (tmp_path / "out.csv").read_text().split("\n")
+    assert [at for at, line in enumerate(lines) if line != written[at]] == [2, 6]
+    assert '"bee, wild"' in written[2]
+    assert float(written[6].split(",")[2]) == pytest.approx(200, abs=5)
+    assert "1 of categories" in done.stdout and " 0% wrong" in done.stdout
+    assert ("pass --missing NA" in done.stderr) == (gap == "")
+
+
 def test_a_npy_keeps_its_type_and_its_empty_and_constant_columns():
     X = np.where(GAPS, np.nan, TRUTH).astype("f4")
     X[:, 3], X[:, 4] = np.nan, X[:, 4] * 0 + np.float32(0.1)

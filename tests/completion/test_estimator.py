@@ -8,8 +8,6 @@ import pytest
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from thalweg.completion import DeepMatrixImputer, coupling
 
@@ -134,11 +132,11 @@ def test_the_chosen_alpha_is_in_the_units_of_the_data():
     assert given.singular_values_[:2] == pytest.approx(chosen.singular_values_[:2], rel=0.01)
 
 
-def test_columns_in_different_units_after_a_scaler():
+def test_columns_in_different_units_need_no_scaler():
     (truth, X), units = sample(), np.geomspace(1e-3, 1e3, 30)
-    pipeline = make_pipeline(StandardScaler(), DeepMatrixImputer())
-    filled = pipeline.fit_transform(X * units)
-    assert error(pipeline[0].inverse_transform(filled) / units, truth) < 0.1
+    imputer = DeepMatrixImputer().fit(X * units)
+    assert imputer.layout_ == "table" and error(imputer.transform(X * units) / units, truth) < 0.1
+    assert error(imputer.predict_entries(*np.indices(X.shape)) / units, truth) < 0.1
 
 
 @pytest.mark.parametrize("solver", ["als", "gd"])

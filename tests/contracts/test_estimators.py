@@ -30,7 +30,7 @@ KINDS = [one for one in EXPORTED if isinstance(one, type) and issubclass(one, Ba
 # Settings that take other paths through the code. A new estimator needs an entry.
 VARIANTS = {
     "DenoisedNeighbors": [{"rank": 1}, {"noise": 0.1, "method": "split"}],
-    "DeepMatrixImputer": [{"solver": "gd", "max_iter": 20}],
+    "DeepMatrixImputer": [{"solver": "gd", "max_iter": 20}, {"layout": "table"}],
 }
 SUBJECTS = [kind(**options) for kind in KINDS for options in [{}, *VARIANTS[kind.__name__]]]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -33,10 +33,10 @@ def command(
     force: Replace = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fill the gaps in a table of numbers, and test how well that works.
+    """Fill the gaps in a table of numbers and categories, and test how well that works.
 
-    A gap is an empty cell, NA, NaN or null. Columns may be in any units, and text passes through.
-    Every other cell is written as it was.
+    A gap is an empty cell, NA, NaN or null. Columns may be in any units. Ids, free text and any
+    --text-column pass through, and every cell that is no gap is written as it was.
 
     \b
     Example:
@@ -68,23 +68,31 @@ def _summary(result: dict[str, Any]) -> str:
         error = (
             f"{result['error']:.3g} on {result['held_out']:,} held-out cells, against "
             f"{result['mean_error']:.3g} for column means (RMSE, in column deviations)"
-        ) + ": no better" * (result["error"] >= result["mean_error"])
+        )
+        if result["error"] >= result["mean_error"]:
+            error += ": no better"
+    kinds = [one["kind"] for one in result["columns"]]
+    data = f"{result['rows']:,} rows, {kinds.count('number'):,} columns of numbers"
+    if "category" in kinds:
+        data += f" and {kinds.count('category'):,} of categories"
     facts = [
-        ("Data", f"{result['rows']:,} rows, {len(result['columns']):,} columns of numbers"),
+        ("Data", data),
         *[("Text", ", ".join(result["text_columns"][:_SHOWN]))] * bool(result["text_columns"]),
         ("Rank", result["rank"]),
         ("Error", error),
         ("Wrote", f"{result['out']}: {result['filled']:,} gaps filled"),
     ]
     rows = [
-        (one["name"][:40], f"{one['filled']:,}", _figure(one["error"]), _figure(one["mean_error"]))
+        (one["name"][:40], f"{one['filled']:,}", _figure(one, "error"), _figure(one, "mean_error"))
         for one in result["columns"]
         if one["filled"]
     ]
-    header = ("column", "filled", "held-out RMSE", "with its mean")
+    header = ("column", "filled", "held-out RMSE", "with its mean or mode")
     detail = f"\n\n{columns([header, *rows])}" if 0 < len(rows) <= _SHOWN else ""
     return columns(facts) + detail
 
 
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4g}"
+def _figure(column: dict[str, Any], name: str) -> str:
+    if (value := column[name]) is None:
+        return "-"
+    return f"{value:.0%} wrong" if column["kind"] == "category" else f"{value:.4g}"

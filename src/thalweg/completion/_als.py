@@ -26,13 +26,17 @@ class State:
 
 @dataclass(frozen=True)
 class Problem:
-    """The entries to fit, and the penalty's form."""
+    """The entries to fit, and the penalty's form.
+
+    ``cells`` numbers the entries that must be held out together, as a category's indicators must.
+    """
 
     entries: Entries
     depth: int
     offsets: bool
     max_rank: int
     generator: np.random.Generator
+    cells: np.ndarray | None = None
 
     def ridges(self, state: State, alpha: float) -> tuple[np.ndarray, float | None]:
         """Return the ridge on each component, the penalty's slope there; and that on offsets."""

@@ -39,6 +39,12 @@ class Entries:
         """Return a sparse matrix that has other values in the same places."""
         return sparse.csr_array((values, self.columns, self.starts), self.shape)
 
+    def dense(self) -> np.ndarray:
+        """Return the matrix, with NaN in its gaps."""
+        matrix = np.full(self.shape, np.nan)
+        matrix[self.rows, self.columns] = self.values
+        return matrix
+
     def select(self, mask: np.ndarray) -> "Entries":
         """Return some of the entries."""
         return Entries(self.shape, self.rows[mask], self.columns[mask], self.values[mask])

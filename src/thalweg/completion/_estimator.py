@@ -16,10 +16,12 @@ from thalweg._checks import check_choice, check_integer, check_number
 from thalweg._io._pickled import VersionedEstimator, draw_seed
 from thalweg._io._room import check_memory
 from thalweg.completion._als import Problem
+from thalweg.completion._categories import filled_frame, frame_categories, frame_values
 from thalweg.completion._descent import check_factors, descend, draw_factors, extended
 from thalweg.completion._entries import Entries, as_matrix, centre_and_scale, observed
 from thalweg.completion._model import NEGLIGIBLE, Model, Solution
 from thalweg.completion._path import fit_als
+from thalweg.completion._table import Coding, TableModel, fit_table, is_table
 from thalweg.errors import InputError
 
 _MAX_RANK, _MAX_ITER = 30, {"als": 200, "gd": 20_000}
@@ -32,23 +34,30 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
     The default solver minimises ``1/2 sum_observed (W_ij - x_ij)^2 + alpha L/2 sum_k s_k^(2/L)``
     over the singular values ``s_k`` of ``W``, which is weight decay on L factors. Depth 2 is the
     nuclear norm. Depth 3 shrinks large values less and small ones more, and so finds the rank.
-    Columns in different units need a ``StandardScaler`` first, which keeps NaN.
+
+    In a table, each column is standardised and each category becomes an indicator. What the
+    product misses in a column is then corrected by a kernel regression on the other columns.
 
     Args:
         depth: L, at least 2.
+        layout: ``"matrix"`` if all entries share a unit, and ``"table"`` if each column has its
+            own. ``"auto"`` sees a table in dense data that has categories, a few long columns, or
+            columns of very unlike ranges.
         solver: ``"als"``; or ``"gd"``, the paper's gradient descent, which has no decay and no
             offsets, and works on the dense matrix.
         alpha: For ``"als"``, the decay. ``"auto"`` chooses it on a tenth of the entries.
         max_rank: None is 30 for ``"als"``, and the matrix's shorter side for ``"gd"``.
-        fit_intercept: For ``"als"``, whether to add a mean, and an offset for each row and column.
+        fit_intercept: For ``"als"`` on a matrix, whether to add a mean, and an offset for each row
+            and column.
         init: For ``"gd"``, the size of the start relative to the entries, or a list of factors.
         step: For ``"gd"``, the longest step, as a share of the factors' norm.
         max_iter: None is 200 sweeps of the last fit for ``"als"``, and 20,000 steps for ``"gd"``.
         tol: For ``"als"``, on the objective's relative change; for ``"gd"``, on the residual.
-        warm_start: Start from the last fit. Rows and columns may have been appended.
+        warm_start: Start a matrix from the last fit. Rows and columns may have been appended.
         random_state: Decides the held-out entries and the start.
 
     Attributes:
+        layout_: ``"matrix"`` or ``"table"``. For a table, ``W`` holds the standardised columns.
         singular_values_: Of ``W`` without the offsets, descending. For ``"gd"``, all of them.
         rank_: How many of them exceed 1e-4 of the largest.
         alpha_: The decay that was used.
@@ -64,12 +73,13 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
         (2, True)
     """
 
-    _FORMAT = 1
+    _FORMAT = 2
 
     def __init__(
         self,
         depth: int = 3,
         *,
+        layout: str = "auto",
         solver: str = "als",
         alpha: float | str = "auto",
         max_rank: int | None = None,
@@ -82,6 +92,7 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
         random_state: int | np.random.RandomState | None = 0,
     ) -> None:
         self.depth = depth
+        self.layout = layout
         self.solver = solver
         self.alpha = alpha
         self.max_rank = max_rank
@@ -98,7 +109,7 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
 
         Args:
             X: (n, m), with NaN in the gaps; or a sparse matrix, whose stored entries are the
-                observed ones, zeros too.
+                observed ones, zeros too; or a pandas frame, whose columns may hold categories.
             y: Not used.
 
         Raises:
@@ -106,39 +117,65 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
         """
         return self._fit(X, lambda done: None)
 
-    def _fit(self, X: Any, on_stage: Callable[[float], None]) -> Self:
+    def _fit(
+        self, X: Any, on_stage: Callable[[float], None], levels: np.ndarray | None = None
+    ) -> Self:
         self._check_options()
-        entries = observed(as_matrix(X))
+        if categories := frame_categories(X):
+            levels = np.array([len(known or ()) for known in categories])
+        matrix = frame_values(X, categories) if categories else as_matrix(X)
+        entries = observed(matrix)
         if not len(entries):
             raise InputError("X has no observed entry, so there is nothing to fill it from.")
         if warm := self.warm_start and hasattr(self, "rank_"):
             self._check_warm(X, entries.shape)
+        warm = warm and self.layout_ == "matrix"
+        levels = np.zeros(entries.shape[1], int) if levels is None else levels
         generator = np.random.default_rng(draw_seed(self.random_state))
-        als = self.solver == "als"
-        mean, scale = centre_and_scale(entries.values, centre=als and self.fit_intercept)
-        entries, most = entries.standardised(mean, scale), self.max_iter or _MAX_ITER[self.solver]
-        if als:
-            factors, found = None, self._als(entries, mean, scale, warm, most, generator, on_stage)
+        als, most = self.solver == "als", self.max_iter or _MAX_ITER[self.solver]
+        table, factors = None, None
+        if self._is_table(matrix, bool(categories) or bool(levels.any()), warm):
+            mean, scale = 0.0, 1.0
+            table, found = self._fit_table(matrix, levels, most, generator, on_stage)
         else:
-            factors, found = self._descend(entries, scale, warm, most, generator)
+            mean, scale = centre_and_scale(entries.values, centre=als and self.fit_intercept)
+            entries = entries.standardised(mean, scale)
+            if als:
+                found = self._als(entries, mean, scale, warm, most, generator, on_stage)
+            else:
+                factors, found = self._descend(entries, scale, warm, most, generator)
         # Nothing is kept until here, so that a fit that fails leaves the last one whole.
         validate_data(self, X, skip_check_array=True)
+        self._table, self._categories = table and table.state(), categories
+        self.layout_: str = "table" if table else "matrix"
         self._keep(found, factors, mean, scale)
-        self._warn(found, entries.shape, most)
+        self._warn(found, (len(found.model.left), len(found.model.right)), most)
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: Any) -> Any:
         """Return any rows, old or new, with their gaps filled and the rest unchanged.
 
-        Each row is fitted on its own to the columns' factor, so the result is dense.
+        Each row is fitted on its own to the columns' factor, so the result is dense. It is an
+        array, or a data frame if the imputer was fitted on one that holds more than numbers.
+        Columns of ids, free text or dates pass through, with their gaps.
         """
         check_is_fitted(self)
+        if self._categories:
+            validate_data(self, X, reset=False, skip_check_array=True)
+            filled = self._fill(frame_values(X, self._categories))
+            return filled_frame(X, filled, self._categories)
         matrix = as_matrix(X)
         validate_data(self, X, reset=False, skip_check_array=True)
+        return self._fill(matrix)
+
+    def _fill(self, matrix: Any) -> np.ndarray:
         entries, dtype = observed(matrix), np.float32 if matrix.dtype == np.float32 else np.float64
         if sparse.issparse(matrix):
             size = matrix.shape[0] * matrix.shape[1] * np.dtype(dtype).itemsize
             check_memory(size, "The filled matrix", "Use predict_entries, or pass fewer rows.")
+        if self._table:
+            table = TableModel.from_state(self._table)
+            return table.fill(entries.dense(), Model(**self._model), self._ridges).astype(dtype)
         standardised = entries.standardised(self._mean, self._scale)
         model, _ = Model(**self._model).with_rows_solved(standardised, *self._ridges)
         filled, step = np.empty(matrix.shape, dtype), max(1, _BLOCK // matrix.shape[1])
@@ -152,22 +189,58 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
     def predict_entries(self, rows: Any, cols: Any) -> np.ndarray:
         """Return the fitted matrix at two index arrays, which broadcast, without forming it.
 
+        For a table that is the low-rank part alone, without the corrections of ``transform``.
+
         Raises:
-            ValueError: If an index is not a whole number within the fitted matrix.
+            ValueError: If an index is not a whole number within the fitted matrix, or names a
+                column that does not hold numbers.
         """
         check_is_fitted(self)
         model = Model(**self._model)
         rows, cols = (
             _indices("rows", rows, len(model.left)),
-            _indices("cols", cols, len(model.right)),
+            _indices("cols", cols, self.n_features_in_),
         )
         try:
             rows, cols = np.broadcast_arrays(rows, cols)
         except ValueError:
             shapes = f"{rows.shape} and {cols.shape}"
             raise InputError(f"rows and cols must have the same shape, got {shapes}.") from None
-        values = model.at(rows.flatten(), cols.flatten())
-        return (values * self._scale + self._mean).reshape(rows.shape)
+        cols, scale, mean = cols.flatten(), self._scale, self._mean
+        if self._table:
+            if self._categories and any(self._categories[at] is not None for at in set(cols)):
+                raise InputError("cols names a column that does not hold numbers. Use transform.")
+            coding = Coding(**self._table["coding"])
+            cols = np.searchsorted(coding.owners, cols)
+            scale, mean = coding.units[cols], coding.means[cols]
+        return (model.at(rows.flatten(), cols) * scale + mean).reshape(rows.shape)
+
+    def _is_table(self, matrix: Any, categorical: bool, warm: bool) -> bool:
+        possible = self.layout != "matrix" and self.solver == "als" and not sparse.issparse(matrix)
+        if not possible and (categorical or self.layout == "table"):
+            raise InputError(
+                'Categories and layout="table" need dense data and solver="als", and cannot be '
+                'fitted with layout="matrix".'
+            )
+        return possible and (categorical or self.layout == "table" or (not warm and is_table(matrix)))
+
+    def _fit_table(
+        self,
+        values: np.ndarray,
+        levels: np.ndarray,
+        most: int,
+        generator: np.random.Generator,
+        on_stage: Callable[[float], None],
+    ) -> tuple[TableModel, Solution]:
+        def solve(entries: Entries, cells: np.ndarray) -> Solution:
+            rank = min(self.max_rank or _MAX_RANK, *entries.shape)
+            problem = Problem(entries, self.depth, False, rank, generator, cells)
+            alpha = None if self.alpha == "auto" else float(self.alpha)
+            return fit_als(
+                problem, alpha=alpha, warm=None, tol=self.tol, max_iter=most, on_stage=on_stage
+            )
+
+        return fit_table(values, levels, solve, generator)
 
     def _als(
         self,
@@ -218,7 +291,8 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
         values = found.singular_values
         self._model = {name: np.array(part, order="C") for name, part in vars(found.model).items()}
         self._ridges, self._alpha = (found.ridge, found.offset_ridge), found.alpha
-        self._mean, self._scale, self._held_out = mean, scale, found.held_out * scale
+        self._mean: Any = mean
+        self._scale: Any = scale
         self.singular_values_, self.n_iter_ = values * scale, found.steps
         self.rank_ = int((values > NEGLIGIBLE * values.max(initial=0)).sum())
         with np.errstate(over="ignore"):
@@ -241,7 +315,7 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
 
     def _check_warm(self, X: Any, shape: tuple[int, int]) -> None:
         fix = "Set warm_start=False to start afresh."
-        old = (len(self._model["left"]), len(self._model["right"]))
+        old = (len(self._model["left"]), self.n_features_in_)
         if shape[0] < old[0] or shape[1] < old[1]:
             raise InputError(f"warm_start needs at least the shape {old}, got {shape}. {fix}")
         names = list(getattr(self, "feature_names_in_", []))
@@ -258,6 +332,7 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
 
     def _check_options(self) -> None:
         check_integer("depth", self.depth, least=2)
+        check_choice("layout", self.layout, ("auto", "matrix", "table"))
         check_choice("solver", self.solver, _MAX_ITER)
         check_number("step", self.step, positive=True)
         check_number("tol", self.tol)
@@ -273,6 +348,12 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
         for name in ("fit_intercept", "warm_start"):
             if not isinstance(value := getattr(self, name), bool | np.bool_):
                 raise InputError(f"{name} must be True or False, got {value!r}.")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version") == 1:
+            fitted = {"layout_": "matrix", "_table": None, "_categories": None}
+            state = state | {"layout": "auto"} | (fitted if "rank_" in state else {})
+        super().__setstate__(state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -3,25 +3,40 @@
 import logging
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from thalweg._io import Source, any_number, check_target, replacing
+from thalweg._io import Source, any_number, check_target, column_name, replacing
+from thalweg._io._cells import is_identifier
 from thalweg._io._grid import Grid, listed, read_grid
 from thalweg._io._layout import Reading
 from thalweg._io._npy import NpyFile, check_no_columns, is_npy
 from thalweg._io._room import check_memory
 from thalweg._io._splice import Edit, splice
-from thalweg.completion._columns import fill_and_score, moments
+from thalweg._io._table import body
+from thalweg.completion._categories import find_categories, to_codes
 from thalweg.completion._estimator import DeepMatrixImputer
+from thalweg.completion._scores import fill_and_score
+from thalweg.completion._table import moments
 from thalweg.errors import InputError
 
 LOG = logging.getLogger("thalweg.completion")
 _DIGITS = 4
 # What a fit takes for each cell, with its indices, their transpose and the held-out copy.
 _CELL_BYTES = 160
+
+
+@dataclass
+class _Categorical:
+    """A column of text that repeats a few values. ``codes`` has each cell's place among them."""
+
+    name: str
+    place: int
+    categories: list[str]
+    codes: np.ndarray
 
 
 def complete_file(
@@ -63,18 +78,23 @@ def complete_file(
         left = listed([names[place] for place in np.flatnonzero(empty)])
         LOG.warning("%s: left empty, as they have no number to go by: %s.", path, left)
     used, gaps[:, empty] = np.flatnonzero(~empty), False
-    filled, scores = fill_and_score(imputer, matrix[:, used].astype(np.float64), on_step)
-    matrix[gaps] = filled[gaps[:, used]]
+    texts = [] if grid is None else _read_categories(source, grid, reading)
+    values = np.column_stack([matrix[:, used].astype(np.float64), *(one.codes for one in texts)])
+    levels = np.array([0] * len(used) + [len(one.categories) for one in texts])
+    filled, scores = fill_and_score(imputer, values, levels, on_step)
+    matrix[gaps] = filled[:, : len(used)][gaps[:, used]]
     if grid is None:
         with replacing(target, no_wider_than=[path], force=force) as file:
             np.save(file, matrix, allow_pickle=False)
     else:
-        splice(source, grid.form, _edits(grid, gaps), target, force=force)
+        edits = _edits(grid, gaps, texts, filled[:, len(used) :])
+        splice(source, grid.form, edits, target, force=force)
     on_step({"stage": "written", "done": 1.0})
-    counts = gaps.sum(0).tolist()
+    counts = np.isnan(values).sum(0).tolist()
+    names = [names[place] for place in used] + [one.name for one in texts]
     columns = [
-        {"name": names[place], "filled": counts[place]} | score
-        for place, score in zip(used, scores.pop("columns"), strict=True)
+        {"name": name, "filled": count} | score
+        for name, count, score in zip(names, counts, scores.pop("columns"), strict=True)
     ]
     summary = {
         "out": str(target),
@@ -82,7 +102,36 @@ def complete_file(
         "filled": sum(counts),
         "rank": imputer.rank_,
     }
-    return summary | scores | {"columns": columns, "text_columns": grid.text if grid else []}
+    passed = [name for name in grid.text if name not in names] if grid else []
+    return summary | scores | {"columns": columns, "text_columns": passed}
+
+
+def _read_categories(source: Source, grid: Grid, reading: Reading) -> list[_Categorical]:
+    """Return the columns of text that hold categories."""
+    left_alone = {column_name(name) for name in reading.text_columns}
+    wanted = {column_name(name): name for name in grid.text if not is_identifier(name)}
+    names = [column_name(name or str(at)) for at, name in enumerate(grid.form.names, 1)]
+    places = [at for at, name in enumerate(names) if name in wanted.keys() - left_alone]
+    if not (places := [at for at in places if at not in grid.places]):
+        return []
+    lines, rows, gaps = set(grid.lines.tolist()), list[list[str]](), np.isnan(grid.values)
+    # NA may be a country or a grade, so it is a gap only where the numbers' gaps are spelled so.
+    marks = {"", *reading.missing}
+    for line, cells in body(source, grid.form):
+        if line in lines:
+            cells = [cell.strip() for cell in cells] + [""] * (len(names) - len(cells))
+            marks |= {cells[grid.places[at]] for at in np.flatnonzero(gaps[len(rows)])}
+            rows.append([cells[at] for at in places])
+    found = []
+    for place, column in zip(places, zip(*rows, strict=True), strict=True):
+        known, name = find_categories(c for c in column if c not in marks), wanted[names[place]]
+        if known and not any(sign in one for one in known for sign in '"\r\n'):
+            codes = to_codes(column, [cell in marks for cell in column], known)
+            found.append(_Categorical(name, place, known, codes))
+            if "NA" in known:
+                cause = "is read as a category. If it marks a gap, pass --missing NA"
+                LOG.warning("%s: NA in column %r %s.", source.path, name, cause)
+    return found
 
 
 def _load_npy(path: Path, reading: Reading) -> np.ndarray:
@@ -104,10 +153,16 @@ def _load_npy(path: Path, reading: Reading) -> np.ndarray:
     return matrix
 
 
-def _edits(grid: Grid, gaps: np.ndarray) -> Iterator[Edit]:
+def _edits(
+    grid: Grid, gaps: np.ndarray, texts: list[_Categorical], codes: np.ndarray
+) -> Iterator[Edit]:
     deviations = moments(grid.values)[1]
-    for row in np.flatnonzero(gaps.any(1)):
-        cells = {}
+    for row in np.flatnonzero(gaps.any(1) | np.isnan([one.codes for one in texts]).any(0)):
+        cells = {
+            one.place: one.categories[int(code)]
+            for one, code in zip(texts, codes[row], strict=True)
+            if np.isnan(one.codes[row])
+        }
         for at in np.flatnonzero(gaps[row]):
             number = _spelled(float(grid.values[row, at]), float(deviations[at]), grid.decimal)
             cells[grid.places[at]] = grid.styles[at].spell(number)

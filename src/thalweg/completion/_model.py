@@ -103,7 +103,6 @@ class Solution:
         alpha: The weight decay.
         steps: Sweeps of the last fit, or steps of descent.
         converged: Whether ``tol`` was met.
-        held_out: The root mean squared error by which ``alpha`` was chosen, if it was.
     """
 
     model: Model
@@ -113,4 +112,3 @@ class Solution:
     alpha: float
     steps: int
     converged: bool
-    held_out: float = np.inf

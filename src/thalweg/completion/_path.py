@@ -37,9 +37,8 @@ def fit_als(
         max_iter: The most sweeps of the last fit.
         on_stage: Called with the share of the longest path that is done.
     """
-    held_out = math.inf
     if alpha is None:
-        state, alpha, held_out = _choose(problem, warm, on_stage)
+        state, alpha = _choose(problem, warm, on_stage)
         state, steps, converged = problem.settle(state, alpha, tol, max_iter)
     else:
         for _, state in _stages(problem, warm, alpha, on_stage):  # noqa: B007
@@ -58,16 +57,18 @@ def fit_als(
     values = np.zeros(model.rank)
     found = model.balanced()[1]
     values[: len(found)] = found
-    return Solution(model, values, *ridges, alpha, steps, converged, held_out)
+    return Solution(model, values, *ridges, alpha, steps, converged)
 
 
 def _choose(
     problem: Problem, warm: tuple[Model, float] | None, on_stage: Callable[[float], None]
-) -> tuple[State, float, float]:
-    """Return the fit, the decay and the error of the stage that best predicts unseen entries."""
+) -> tuple[State, float]:
+    """Return the fit and the decay of the stage that best predicts unseen entries."""
     entries = problem.entries
-    count = min(max(round(_HELD_OUT * len(entries)), _FEWEST_HELD_OUT), len(entries) // 2)
-    hidden = problem.generator.permutation(len(entries)) < count
+    cells = slice(None) if problem.cells is None else problem.cells
+    total = len(entries) if problem.cells is None else int(problem.cells[-1]) + 1
+    count = min(max(round(_HELD_OUT * total), _FEWEST_HELD_OUT), total // 2)
+    hidden = (problem.generator.permutation(total) < count)[cells]
     # A single entry has to serve for both.
     held_out = entries.select(hidden) if count else entries
     least, worse = math.inf, 0
@@ -75,7 +76,7 @@ def _choose(
     for alpha, state in _stages(rest, warm, None, on_stage):
         error = math.sqrt(np.mean(state.model.residuals(held_out) ** 2))
         if error < least:
-            least, best = error, (state, alpha, error)
+            least, best = error, (state, alpha)
         worse = worse + 1 if error > _WORSE * least else 0
         if worse == _PATIENCE or least == 0:
             break
