@@ -44,7 +44,7 @@ def one_pass(x: Tensor, y: Tensor, classes: list[int], heads: list[Tensor]) -> l
     probe = CollapseProbe(classes)
     for batch in zip(x.split(BATCH), y.split(BATCH), strict=True):
         probe.update(*batch)
-    found = probe.compute(heads)
+    found = probe.compute(heads, chance=False)
     return [found[f"task{task}/nc1"] for task in range(len(classes))]
 
 

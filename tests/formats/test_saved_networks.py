@@ -36,4 +36,4 @@ def test_version_1_heads_and_a_probe_give_their_measures():
     state, batch, expected = saved["probe"]
     (probe := CollapseProbe([3, 2])).load_state_dict(state)
     probe.update(*batch)
-    assert probe.compute(heads.weights) == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    assert probe.compute(heads.weights, chance=False) == pytest.approx(expected, rel=1e-4, abs=1e-6)

@@ -1,3 +1,4 @@
+import functools
 import io
 import math
 
@@ -15,8 +16,12 @@ X, Y, HEADS = sample(CLASSES)
 pytestmark = pytest.mark.filterwarnings("error")
 
 
+class WithoutChance(CollapseProbe):
+    compute = functools.partialmethod(CollapseProbe.compute, chance=False)
+
+
 def fed(features=X, labels=Y, classes=CLASSES, batch=64, **options):
-    probe = CollapseProbe(classes, **options)
+    probe = WithoutChance(classes, **options)
     for part in zip(features.split(batch), labels.split(batch), strict=True):
         probe.update(*part)
     return probe
@@ -102,6 +107,29 @@ def test_unseen_classes_are_left_out_and_under_two_only_that_task_is_nan():
 def test_features_that_are_all_equal_have_not_collapsed():
     for found in (fed(0 * X + 0.1).compute(HEADS), CollapseProbe(CLASSES).compute(HEADS)):
         assert math.isnan(found["task0/nc1"]) and math.isnan(found.get("joint/within", math.nan))
+
+
+def test_with_fewer_samples_than_features_noise_is_nan_and_real_collapse_is_measured():
+    generator, y = torch.Generator().manual_seed(0), torch.arange(100)[:, None] % torch.tensor([10, 3])
+    noise, means = torch.randn(110, 512, generator=generator).split(100)
+    with pytest.warns(UserWarning, match="100 samples of 512 features.*sampling error"):
+        found = fed(noise, y, [10, 3]).compute()
+    assert all(math.isnan(value) for key, value in found.items() if "seen" not in key)
+    # Noise of 0.5 about means of unit variance in each of 512 features.
+    found = fed(means[y[:, 0]] + noise / 2, y[:, 0], [10]).compute()
+    assert found["task0/nc1"] == pytest.approx(0.25 * 9 / 512, rel=0.25)
+
+
+@pytest.mark.filterwarnings("ignore:The .* are NaN")
+@pytest.mark.parametrize(("count", "width"), [(60, 200), (600, 40)])
+def test_the_chance_levels_are_those_of_shuffled_labels_and_random_heads(count, width):
+    x, y, heads = sample([12, 3], count, width)
+    found = fed(x, y, [12, 3]).compute(heads, chance=True)
+    draws = [measures(x, *sample([12, 3], count, width, seed=seed)[1:]) for seed in range(1, 10)]
+    for key in draws[0]:
+        if not key.startswith("task1") and "seen" not in key:
+            middle = sorted(draw[key] for draw in draws)[4]
+            assert found[f"{key}_chance"] == pytest.approx(middle, rel=0.35), key
 
 
 def test_keys_that_need_heads_or_several_tasks_are_absent_without():

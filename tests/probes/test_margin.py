@@ -4,7 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import optimize, sparse
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_iris, load_wine
+from sklearn.svm import SVC
 
 from thalweg.probes import NotSeparableError, _margin, max_margin
 
@@ -75,8 +76,36 @@ def test_the_narrow_margin_of_real_data(norm, standardise):
 def test_inseparable_rows_are_refused(norm):
     rows, noise = separable(200, 5), np.random.default_rng(0).standard_normal((5000, 5))
     for bad in (np.r_[rows, -rows[7:8]], np.r_[rows, 0 * rows[:1]], 0 * rows, noise):
-        with pytest.raises(NotSeparableError, match="column of ones"):
+        with pytest.raises(NotSeparableError, match="fit_intercept=True"):
             max_margin(bad, norm=norm)
+
+
+@pytest.mark.parametrize("load", [load_iris, load_wine])
+def test_with_an_intercept_it_is_the_hard_margin_svm(load):
+    x, y = load(return_X_y=True)
+    x, y = x / x.std(0), y == 0
+    found, svm = max_margin(x, y, fit_intercept=True), SVC(kernel="linear", C=1e6, tol=1e-8).fit(x, y)
+    size = np.linalg.norm(svm.coef_)
+    assert found.margin == pytest.approx(1 / size, rel=1e-4)
+    assert x @ found.direction + found.intercept == pytest.approx(
+        svm.decision_function(x) / size, abs=1e-3
+    )
+
+
+@settings(max_examples=25)
+@given(st.integers(2, 90), st.integers(1, 12), st.integers(0, 999))
+def test_an_intercept_is_certified_in_every_norm_wherever_the_data_lies(count, width, seed):
+    generator = np.random.default_rng(seed)
+    x = generator.standard_normal((count, width))
+    scores = x @ generator.standard_normal(width)
+    signs, x = np.sign(scores - scores.mean()), x + 100 * (seed % 3)
+    for norm in ("l2", "linf", generator.uniform(1, 9, width), np.eye(width) + 1):
+        found = max_margin(x, signs, norm=norm, fit_intercept=True)
+        assert found.dual @ signs == pytest.approx(0, abs=1e-12)
+        moved = x + found.intercept * found.direction / (found.direction @ found.direction)
+        assert_certified(moved * signs[:, None], found, norm)
+    with pytest.raises(NotSeparableError, match="hulls meet"):
+        max_margin(np.r_[x, x[:1]], np.r_[signs, -signs[:1]], fit_intercept=True)
 
 
 def test_labels_and_containers_of_any_kind_agree_and_are_not_written_to():
@@ -101,6 +130,7 @@ def test_labels_and_containers_of_any_kind_agree_and_are_not_written_to():
         ("real numbers", {"X": [[1j]]}),
         ("real numbers", {"X": [[1], [1, 2]]}),
         ("shape", {"X": [1, 2]}),
+        ("needs the labels", {"fit_intercept": True}),
         ("one of l2, linf", {"norm": "l1"}),
         (r"shape \(3,\)", {"norm": 2}),
         ("must be positive", {"norm": [1, 0, 1]}),

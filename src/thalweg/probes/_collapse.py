@@ -1,10 +1,11 @@
 """Neural collapse of several tasks, in one pass ("Neural Collapse in Multi-Task Learning")."""
 
 import copy
+import functools
 import itertools
 import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ from torch import Tensor
 from thalweg._checks import check_integer, check_version
 from thalweg._torch._ranks import place_in, place_or_alone
 from thalweg.errors import InputError
+from thalweg.probes import _chance
 from thalweg.probes import _collapse_metrics as metrics
-from thalweg.probes._moments import ClassSums, Moment, Moments, TupleSums
+from thalweg.probes._moments import ClassSums, Moment, Moments, Pattern, TupleSums
 from thalweg.probes._task_labels import check_classes, check_labels
 
 VERSION = 1
+# With no more samples than features, this much of the means' spread may be their sampling error.
+_MOST_SAMPLING_SHARE = 0.2
 
 
 class CollapseProbe:
@@ -43,6 +47,10 @@ class CollapseProbe:
     - ``joint/feature_sum``: the mean squared distance between the directions of a tuple's mean
       and of the sum of its rows of the heads. ``joint/`` needs two tasks, and samples with all
       labels.
+
+    Beside each measure, ``KEY_chance`` is its value under shuffled labels, or for random heads.
+    With no more samples than features, noise alone sets the means far apart and at equal angles.
+    Where it makes up over a fifth of their spread, the measures that need them are NaN.
 
     Args:
         num_classes: The number of classes of each task.
@@ -90,17 +98,16 @@ class CollapseProbe:
             )
         if not len(rows):
             return
-        classes = self._started(rows.shape[1], rows.device)
-        rows = rows.to(classes.sums.device)
+        classes = self._started(rows.shape[1])
         wide, self._merged = rows.double(), False
-        with torch.autocast(rows.device.type, enabled=False):
-            self._moments.add(rows if _exact_float32(rows.device) else wide, wide, known >= 0)
+        with torch.autocast("cpu", enabled=False):
+            self._moments.add(rows if _exact_float32() else wide, wide, known >= 0)
         classes.add(wide, known)
         if self._tuples is not None and not self._tuples.add(wide, known, 1, self.max_tuples):
             self._give_up_tuples()
 
     def compute(
-        self, weights: Sequence[Tensor] | None = None, *, local: bool = False
+        self, weights: Sequence[Tensor] | None = None, *, local: bool = False, chance: bool = True
     ) -> dict[str, float]:
         """Return the measures.
 
@@ -109,6 +116,8 @@ class CollapseProbe:
                 head are absent.
             local: Among several ranks, a probe that was not merged warns that it holds one rank's
                 samples. Pass True if that is meant.
+            chance: False leaves out the chance levels, which take the eigenvalues of a (d, d)
+                matrix.
         """
         heads = self._checked_heads(weights)
         if not (local or self._merged) and (place_in() or (0, 1))[1] > 1:
@@ -118,22 +127,33 @@ class CollapseProbe:
                 stacklevel=2,
             )
         scatters = {key: (one, one.scatter()) for key, one in self._moments.kept.items()}
+        # Tasks that share their samples share these.
+        pooled = functools.cache(lambda own: metrics.pooled([scatters[key] for key in own]))
+        spectrum = functools.cache(lambda own: torch.linalg.eigvalsh(pooled(own)))
         found: dict[str, float] = {}
+        levels: dict[str, float] = {}
         for task in range(len(self.num_classes)):
-            own = [pair for pattern, pair in scatters.items() if pattern[task]]
-            measured = self._of_task(task, own, heads[task] if heads else None)
+            own, head = tuple(key for key in scatters if key[task]), heads[task] if heads else None
+            measured = self._of_task(task, pooled(own) if own else None, head)
             found |= {f"task{task}/{name}": value for name, value in measured.items()}
+            if chance:
+                measured = self._by_chance(task, functools.partial(spectrum, own), head)
+                levels |= {f"task{task}/{name}": value for name, value in measured.items()}
         for (a, first), (b, second) in itertools.combinations(enumerate(heads), 2):
             cosines = metrics.unit(first) @ metrics.unit(second).T
             found[f"cross/{a}-{b}"] = float(cosines.abs().mean())
+            levels[f"cross/{a}-{b}"] = _chance.of_cosine(first.shape[1])
         if self._tuples is not None and self._tuples.places:
-            tuples = {k: v.to(self._tuples.sums.device) for k, v in self._tuples.state().items()}
-            means = tuples["sums"] / tuples["counts"][:, None]
-            whole = scatters[(True,) * len(self.num_classes)]
-            found["joint/within"] = metrics.joint_within(tuples["counts"], means, *whole)
-            if heads:
-                found["joint/feature_sum"] = metrics.feature_sum(tuples["labels"], means, heads)
-        return found
+            tuples = self._tuples.state()
+            found |= self._of_tuples(tuples, scatters, heads)
+            levels["joint/within"] = _chance.of_joint_within(tuples["counts"])
+            levels["joint/feature_sum"] = _chance.UNRELATED
+        beside = {}
+        for key, value in found.items():
+            beside[key] = value
+            if chance and key in levels:
+                beside[f"{key}_chance"] = levels[key]
+        return beside
 
     def nearest_class(self, features: ArrayLike | Tensor) -> Tensor:
         """Return (samples, tasks): the seen class with the nearest mean, or ``ignore_index``."""
@@ -149,7 +169,7 @@ class CollapseProbe:
             if len(seen):
                 centre = means.mean(0)
                 found[:, task] = seen[torch.cdist(wide - centre, means - centre).argmin(1)]
-        return found.to(rows.device)
+        return found.to(features.device) if isinstance(features, Tensor) else found
 
     def merge(self, other: "CollapseProbe") -> None:
         """Add the samples of another probe, which stays as it is."""
@@ -165,8 +185,6 @@ class CollapseProbe:
         :meth:`update`, or shard by ``range(rank, len(dataset), world_size)``.
         """
         whole, state = self._empty(), self.state_dict()
-        if self._classes is not None:
-            whole._started(self._classes.sums.shape[1], self._classes.sums.device)
         for rank in range(ranks := place_or_alone(process_group)[1]):
             # One rank at a time, so that memory does not grow with their number.
             sent = [state]
@@ -188,8 +206,6 @@ class CollapseProbe:
             }
         if self._tuples is not None:
             state["tuples"] = self._tuples.state()
-        for part in filter(None, [state["classes"], state["tuples"], *state["moments"]]):
-            part |= {key: value.cpu() for key, value in part.items() if isinstance(value, Tensor)}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -204,10 +220,10 @@ class CollapseProbe:
         return empty
 
     @torch.inference_mode(False)
-    def _started(self, width: int, device: torch.device) -> ClassSums:
+    def _started(self, width: int) -> ClassSums:
         if self._classes is None:
-            self._classes = ClassSums(self.num_classes, width, device)
-            self._tuples = TupleSums(width, device) if len(self.num_classes) > 1 else None
+            self._classes = ClassSums(self.num_classes, width)
+            self._tuples = TupleSums(width) if len(self.num_classes) > 1 else None
         return self._classes
 
     @torch.inference_mode(False)
@@ -224,11 +240,10 @@ class CollapseProbe:
             return
         sums, tuples = state["classes"]["sums"], state["tuples"]
         self._check_width("The other probe's features", sums.shape[1])
-        classes = self._started(sums.shape[1], sums.device)
-        device = classes.sums.device
+        classes = self._started(sums.shape[1])
         classes.counts += state["classes"]["counts"].cpu().numpy()
-        classes.sums += sums.to(device)
-        self._moments.absorb(map(Moment.from_state, state["moments"]), device)
+        classes.sums += sums.cpu()
+        self._moments.absorb(map(Moment.from_state, state["moments"]))
         if self._tuples is not None and not (
             tuples and self._tuples.absorb(tuples, self.max_tuples)
         ):
@@ -242,30 +257,53 @@ class CollapseProbe:
             stacklevel=4,
         )
 
-    def _of_task(
-        self, task: int, scatters: list[tuple[Moment, Tensor]], head: Tensor | None
-    ) -> dict[str, float]:
+    def _of_task(self, task: int, scatter: Tensor | None, head: Tensor | None) -> dict[str, float]:
         found = dict.fromkeys(("nc1", "equinorm", "equiangular"), math.nan)
         if head is not None:
             found["head_equinorm"], found["head_equiangular"] = metrics.frame(head)
             found["self_duality"] = math.nan
-        if self._classes is None:
+        if self._classes is None or scatter is None:
             return found | {"classes_seen": 0.0}
         seen, counts, means = self._classes.seen(task)
-        if metrics.distinguishable(means):
-            found["nc1"] = metrics.nc1(counts, means, scatters)
+        if _measurable(f"task{task}/", counts, means, scatter):
+            found["nc1"] = metrics.nc1(counts, means, lambda rows: ((rows @ scatter) * rows).sum())
             found["equinorm"], found["equiangular"] = metrics.frame(metrics.centred(means))
             if head is not None:
                 found["self_duality"] = metrics.self_duality(means, head[seen])
         return found | {"classes_seen": float(len(seen))}
+
+    def _by_chance(
+        self, task: int, spectrum: Callable[[], Tensor], head: Tensor | None
+    ) -> dict[str, float]:
+        levels = dict.fromkeys(("nc1", "equinorm", "equiangular"), math.nan)
+        if self._classes is not None:
+            _, counts, means = self._classes.seen(task)
+            if metrics.distinguishable(means):
+                levels = _chance.of_features(counts, spectrum())
+        return levels if head is None else levels | _chance.of_head(head)
+
+    @staticmethod
+    def _of_tuples(
+        tuples: dict[str, Tensor],
+        scatters: dict[Pattern, tuple[Moment, Tensor]],
+        heads: list[Tensor],
+    ) -> dict[str, float]:
+        counts, labels = tuples["counts"], tuples["labels"]
+        means, (moment, scatter) = tuples["sums"] / counts[:, None], scatters[(True,) * len(labels.T)]
+        found = dict.fromkeys(["joint/within", *(["joint/feature_sum"] if heads else [])], math.nan)
+        if _measurable("joint/", counts, means, scatter):
+            found["joint/within"] = metrics.joint_within(counts, means, moment, scatter)
+            if heads:
+                found["joint/feature_sum"] = metrics.feature_sum(labels, means, heads)
+        return found
 
     def _check_width(self, name: str, width: int) -> None:
         if self._classes is not None and width != (known := self._classes.sums.shape[1]):
             raise InputError(f"{name} must be {known} wide, like the features so far, got {width}.")
 
     def _checked(self, features: ArrayLike | Tensor) -> Tensor:
-        """Return the features in float32, or in float64 if they need it."""
-        rows = torch.as_tensor(features).detach()
+        """Return the features on the CPU in float32, or in float64 if they need it."""
+        rows = torch.as_tensor(features, device="cpu").detach()
         if rows.ndim != 2 or not rows.shape[1] or rows.is_complex():
             raise InputError(
                 f"features must be real and of shape (samples, d), got {rows.dtype} of shape "
@@ -293,15 +331,32 @@ class CollapseProbe:
                 f"weights must be tensors of shapes {wanted}, got {got}. Pass each head's .weight; "
                 "for a single logit w, pass torch.cat([-w, w])."
             )
-        device = None if self._classes is None else self._classes.sums.device
-        heads = [torch.as_tensor(w).detach().to(device, torch.float64) for w in given]
+        heads = [torch.as_tensor(w, device="cpu").detach().double() for w in given]
         return [metrics.centred(head) for head in heads]
 
 
-def _exact_float32(device: torch.device) -> bool:
+def _measurable(prefix: str, counts: Tensor, means: Tensor, scatter: Tensor) -> bool:
+    """Return whether the groups' means say more than noise would, and warn if samples are few."""
+    if not metrics.distinguishable(means):
+        return False
+    samples, width = int(counts.sum()), means.shape[1]
+    if samples > width:
+        return True
+    if (share := metrics.sampling_share(counts, means, scatter)) <= _MOST_SAMPLING_SHARE:
+        return True
+    warnings.warn(
+        f"The {prefix} measures of the features are NaN. With {samples:,} samples of {width:,} "
+        f"features, about {min(share, 1):.0%} of the spread between the means is sampling error, "
+        "which looks like collapse. Add more samples.",
+        stacklevel=4,
+    )
+    return False
+
+
+def _exact_float32() -> bool:
     """Return whether a float32 product is sure to keep all its bits, as TF32 does not."""
     try:
-        return device.type == "cpu" and torch.get_float32_matmul_precision() == "highest"
+        return torch.get_float32_matmul_precision() == "highest"
     except RuntimeError:
         # torch has no one answer once a backend's precision was set apart.
         return False

@@ -1,7 +1,6 @@
 """The measures of neural collapse, from means and scatters. Each is 0 at full collapse."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -40,18 +39,35 @@ def distinguishable(means: Tensor) -> bool:
     return len(means) > 1 and bool(centred(means).norm() > _ROUNDING * means.norm())
 
 
-def nc1(counts: Tensor, means: Tensor, scatters: Sequence[tuple[Moment, Tensor]]) -> float:
-    """Return ``tr(Sw pinv(Sb)) / K``, from the classes and the moments that hold their samples."""
+def pooled(scatters: Sequence[tuple[Moment, Tensor]]) -> Tensor:
+    """Return the scatter of all these moments' samples about their common mean."""
+    if len(scatters) == 1:
+        return scatters[0][1]
+    moments = [one for one, _ in scatters]
+    mean = torch.stack([one.total for one in moments]).sum(0) / sum(one.count for one in moments)
+    whole = torch.zeros_like(scatters[0][1])
+    for one, scatter in scatters:
+        whole.add_(scatter).addr_(one.mean() - mean, one.mean() - mean, alpha=one.count)
+    return whole
+
+
+def sampling_share(counts: Tensor, means: Tensor, scatter: Tensor) -> float:
+    """Return the share of the spread of the groups' means that is only the error of a mean."""
+    samples, groups = int(counts.sum()), len(counts)
+    if samples == groups:
+        return 1.0
+    between = counts.double() @ (means - counts.double() @ means / samples).square().sum(1)
+    within = (scatter.trace() - between) / (samples - groups)
+    return float(within * (1 / counts).mean() * (groups - 1) / centred(means).square().sum())
+
+
+def nc1(counts: Tensor, means: Tensor, scatter_along: Callable[[Tensor], Tensor]) -> float:
+    """Return ``tr(Sw pinv(Sb)) / K``. ``scatter_along`` sums the total scatter along some rows."""
     _, sizes, directions = torch.linalg.svd(centred(means), full_matrices=False)
     kept = sizes > torch.maximum(_RANK * sizes[0], _ROUNDING * means.norm() / len(sizes))
     # pinv(Sb) / K is scaled.T @ scaled, so the trace needs Sw along these rows alone.
     scaled, samples = directions[kept] / sizes[kept, None], counts.sum()
-    mean = counts.double() @ means / samples
-    total = sum(
-        ((scaled @ scatter) * scaled).sum()
-        + one.count * (scaled @ (one.mean() - mean)).square().sum()
-        for one, scatter in scatters
-    )
+    mean, total = counts.double() @ means / samples, scatter_along(scaled)
     between = counts.double() @ ((means - mean) @ scaled.T).square().sum(1)
     return float(((total - between) / samples).clamp(min=0))
 
@@ -64,8 +80,6 @@ def self_duality(means: Tensor, head: Tensor) -> float:
 
 def joint_within(counts: Tensor, means: Tensor, moment: Moment, scatter: Tensor) -> float:
     """Return the variance within tuples of labels over the mean square of the centred means."""
-    if not distinguishable(means):
-        return math.nan
     between = counts.double() @ (means - moment.mean()).square().sum(1)
     within = (scatter.trace() - between).clamp(min=0) / moment.count
     return float(within / centred(means).square().sum(1).mean())
@@ -73,7 +87,5 @@ def joint_within(counts: Tensor, means: Tensor, moment: Moment, scatter: Tensor)
 
 def feature_sum(labels: Tensor, means: Tensor, heads: Sequence[Tensor]) -> float:
     """Return how far each tuple's mean points from the sum of its rows of the heads."""
-    if not distinguishable(means):
-        return math.nan
     sums = sum((head[labels[:, task]] for task, head in enumerate(heads)), torch.zeros_like(means))
     return float((unit(centred(means)) - unit(centred(sums))).square().sum(1).mean())

@@ -1,7 +1,7 @@
 """The exact hard-margin classifier in a chosen norm, with its certificate."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,13 @@ from scipy import linalg
 
 from thalweg._checks import check_choice
 from thalweg.errors import InputError
-from thalweg.probes._margin_solvers import NotSeparableError, solve_l2, solve_linf
-from thalweg.probes._signed_rows import as_numbers, signed_rows
+from thalweg.probes._margin_solvers import (
+    NotSeparableError,
+    solve_l2,
+    solve_linf,
+    solve_with_intercept,
+)
+from thalweg.probes._signed_rows import as_numbers, rows_and_signs
 
 _GAP = 1e-6
 
@@ -21,29 +26,34 @@ class MaxMargin:
 
     Attributes:
         direction: The weights, of shape (features,), with norm 1 in the chosen norm.
-        margin: The least ``z_i . direction``.
+        margin: The least ``y_i (x_i . direction + intercept)``.
         dual: A point ``c`` on the simplex, of shape (samples,), which is positive on support
-            vectors. No margin exceeds the dual norm of ``sum(c_i z_i)``.
+            vectors. No margin exceeds the dual norm of ``sum(c_i y_i x_i)``. With an intercept,
+            each class has half of it.
         gap: How far the margin is below that bound, as a share of it.
+        intercept: 0 unless it was fitted.
     """
 
     direction: np.ndarray
     margin: float
     dual: np.ndarray
     gap: float
+    intercept: float = 0.0
 
 
-def max_margin(X: Any, y: Any = None, *, norm: Any = "l2") -> MaxMargin:
-    """Return the ``w`` of norm 1 that maximises ``min_i y_i x_i . w``.
+def max_margin(
+    X: Any, y: Any = None, *, norm: Any = "l2", fit_intercept: bool = False
+) -> MaxMargin:
+    """Return the ``w`` of norm 1 that maximises ``min_i y_i (x_i . w + b)``.
 
-    There is no intercept: append a column of ones for one. The l-infinity maximiser need not be
-    unique, so compare margins and not directions.
+    The l-infinity maximiser need not be unique, so compare margins and not directions.
 
     Args:
         X: An array or a tensor of shape (samples, features).
         y: Two distinct labels, of which the larger is +1. None means that ``X`` is signed already.
         norm: ``"l2"``, ``"linf"``, or for ``sqrt(w^T M w)`` a positive diagonal of shape
             (features,) or a positive definite ``M``.
+        fit_intercept: Whether ``b`` is free, and outside the norm as in an SVM; else it is 0.
 
     Raises:
         NotSeparableError: If no such ``w`` has a positive margin. It is a ``ValueError``.
@@ -57,22 +67,38 @@ def max_margin(X: Any, y: Any = None, *, norm: Any = "l2") -> MaxMargin:
         >>> found.direction.round(6).tolist(), round(found.margin, 6)
         ([0.6, 0.8], 5.0)
     """
-    rows = signed_rows(X, y)
+    rows, signs = rows_and_signs(X, y)
+    if fit_intercept and y is None:
+        raise InputError("fit_intercept=True needs the labels y: signed rows have lost them.")
     if isinstance(norm, str):
         check_choice("norm", norm, ("l2", "linf"))
-        if norm == "l2":
-            return certified(rows, *solve_l2(rows))
-        return certified(rows, *solve_linf(rows), orders=(np.inf, 1))
+        return _solved(rows, signs, norm, fit_intercept)
     root = _root_of(as_numbers("norm", norm), rows.shape[1])
     if root.ndim == 1:
-        white = rows / root
-        found = certified(white, *solve_l2(white))
-        direction = found.direction / root
-    else:
-        white = linalg.solve_triangular(root, rows.T, lower=True).T
-        found = certified(white, *solve_l2(white))
-        direction = linalg.solve_triangular(root.T, found.direction)
-    return MaxMargin(direction, found.margin, found.dual, found.gap)
+        found = _solved(rows / root, signs, "l2", fit_intercept)
+        return replace(found, direction=found.direction / root)
+    white = linalg.solve_triangular(root, rows.T, lower=True).T
+    found = _solved(white, signs, "l2", fit_intercept)
+    return replace(found, direction=linalg.solve_triangular(root.T, found.direction))
+
+
+def _solved(rows: np.ndarray, signs: np.ndarray, norm: str, fit_intercept: bool) -> MaxMargin:
+    solve, orders = (solve_l2, (2.0, 2.0)) if norm == "l2" else (solve_linf, (np.inf, 1.0))
+    if not fit_intercept:
+        rows = rows * signs[:, None]
+        return certified(rows, *solve(rows), orders)
+    # Far from the origin, the products with the weights would cancel.
+    centre, dual = rows.mean(axis=0), np.zeros(len(rows))
+    above, below = rows[signs > 0] - centre, rows[signs < 0] - centre
+    try:
+        weights, dual[signs > 0], dual[signs < 0] = solve_with_intercept(above, below, solve)
+        centre += (above[np.argmin(above @ weights)] + below[np.argmax(below @ weights)]) / 2
+        found = certified((rows - centre) * signs[:, None], weights, dual, orders)
+    except NotSeparableError:
+        raise NotSeparableError(
+            "No hyperplane separates the classes, to float64's precision: their convex hulls meet."
+        ) from None
+    return replace(found, intercept=-float(centre @ found.direction))
 
 
 def certified(
@@ -88,7 +114,7 @@ def certified(
             f"The margin is so narrow that it is certified only to a share of {gap:.1g}. "
             "Standardise the columns of X.",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return MaxMargin(direction, margin, dual, gap)
 

@@ -26,7 +26,7 @@ class NotSeparableError(InputError):
             message
             or "No hyperplane through the origin separates the classes, to float64's precision. "
             "Look for equal rows with opposite labels and for rows of zeros; for an intercept, "
-            "append a column of ones."
+            "pass fit_intercept=True to max_margin."
         )
 
 
@@ -45,6 +45,32 @@ def solve_linf(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     unit = abs(guess).max()
     start, spare = _least(rows @ guess, 2 * rows.shape[1]), 2 * rows.shape[1]
     return _generate_rows(rows, start, lambda some: _linear_program(some, unit), spare=spare)
+
+
+def solve_with_intercept(
+    above: np.ndarray,
+    below: np.ndarray,
+    solve: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the weights that best part two classes with a free intercept, and each one's duals.
+
+    The intercept cancels in ``(a - b) / 2``, so this is the problem without one on all pairs of a
+    row above and a row below. Only the pairs that an answer violates are ever formed.
+    """
+    weights, count = above.mean(axis=0) - below.mean(axis=0), above.shape[1] + 10
+    pairs, duals = np.empty((0, 2), int), None
+    while True:
+        highs, lows = above @ weights, below @ weights
+        first, second = np.argsort(highs)[:count], np.argsort(-lows)[:count]
+        new = np.array([(i, second[0]) for i in first] + [(first[0], j) for j in second])
+        if duals is not None:
+            new = new[highs[new[:, 0]] - lows[new[:, 1]] < 2 * (1 - _SLACK)]
+        more = np.unique(np.concatenate([pairs, new]), axis=0)
+        if duals is not None and len(more) == len(pairs):
+            of_above = np.bincount(pairs[:, 0], duals / 2, len(above))
+            return weights, of_above, np.bincount(pairs[:, 1], duals / 2, len(below))
+        pairs = more
+        weights, duals = solve((above[pairs[:, 0]] - below[pairs[:, 1]]) / 2)
 
 
 def _generate_rows(

@@ -1,4 +1,7 @@
-"""Running sums of features, in float64, that do not grow with the number of samples."""
+"""Running sums of features, which do not grow with the number of samples.
+
+They are in float64, and so on the CPU: not every device has that type.
+"""
 
 import dataclasses
 import itertools
@@ -53,11 +56,10 @@ class Moment:
 
     def absorb(self, other: "Moment") -> None:
         """Add another moment's rows, after moving it to this shift."""
-        device = self.total.device
-        gap = other.mean().to(device) - self.shift
-        self.second += other.scatter().to(device).addr(gap, gap, alpha=other.count)
+        gap = other.mean().cpu() - self.shift
+        self.second += other.scatter().cpu().addr(gap, gap, alpha=other.count)
         self.count += other.count
-        self.total += other.total.to(device)
+        self.total += other.total.cpu()
 
     def _move(self, shift: Tensor) -> None:
         if self.count:
@@ -99,13 +101,13 @@ class Moments:
         for task in np.flatnonzero(left.any(axis=0)).tolist():
             self._add(_alone(task, present.shape[1]), rows, wide, left[:, task])
 
-    def absorb(self, others: Iterable[tuple[Pattern, Moment]], device: torch.device) -> None:
+    def absorb(self, others: Iterable[tuple[Pattern, Moment]]) -> None:
         """Add the moments of other samples."""
         for pattern, other in others:
             tasks = [_alone(task, len(pattern)) for task, has in enumerate(pattern) if has]
             for home in [pattern] if self._has_room(pattern) else tasks:
                 if home not in self.kept:
-                    self.kept[home] = Moment.about(other.mean().to(device))
+                    self.kept[home] = Moment.about(other.mean().cpu())
                 self.kept[home].absorb(other)
 
     def state(self) -> list[dict[str, Any]]:
@@ -117,7 +119,7 @@ class Moments:
 
     def _add(self, key: Pattern, rows: Tensor, wide: Tensor, members: np.ndarray | None) -> None:
         if members is not None:
-            chosen = torch.as_tensor(np.flatnonzero(members), device=rows.device)
+            chosen = torch.as_tensor(np.flatnonzero(members), device="cpu")
             rows, wide = rows[chosen], wide[chosen]
         total = wide.sum(0)
         if key not in self.kept:
@@ -132,10 +134,10 @@ def _alone(task: int, tasks: int) -> Pattern:
 class ClassSums:
     """The count and the sum of each class, with the tasks one after the other."""
 
-    def __init__(self, classes: tuple[int, ...], width: int, device: torch.device) -> None:
+    def __init__(self, classes: tuple[int, ...], width: int) -> None:
         self.starts = np.array([0, *itertools.accumulate(classes)])
         self.counts = np.zeros(sum(classes), np.int64)
-        self.sums = torch.zeros(sum(classes), width, dtype=torch.float64, device=device)
+        self.sums = torch.zeros(sum(classes), width, dtype=torch.float64, device="cpu")
 
     def add(self, wide: Tensor, labels: np.ndarray) -> None:
         """Add float64 rows under their labels; -1 is none."""
@@ -155,10 +157,10 @@ class ClassSums:
 class TupleSums:
     """The count and the sum of each tuple of labels that was seen."""
 
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(self, width: int) -> None:
         self.places: dict[tuple[int, ...], int] = {}
         self.counts = np.zeros(0, np.int64)
-        self.sums = torch.zeros(0, width, dtype=torch.float64, device=device)
+        self.sums = torch.zeros(0, width, dtype=torch.float64, device="cpu")
 
     def add(self, wide: Tensor, labels: np.ndarray, counts: np.ndarray | int, most: int) -> bool:
         """Add sums of ``counts`` rows under their tuples; -1 marks one to leave out.
@@ -180,7 +182,7 @@ class TupleSums:
     def absorb(self, state: Mapping[str, Tensor], most: int) -> bool:
         """Add another table's state. Returns what :meth:`add` does."""
         labels, counts = (state[key].cpu().numpy() for key in ("labels", "counts"))
-        return not len(labels) or self.add(state["sums"].to(self.sums.device), labels, counts, most)
+        return not len(labels) or self.add(state["sums"].cpu(), labels, counts, most)
 
     def state(self) -> dict[str, Tensor]:
         """Return a copy of the tuples, their counts and their sums."""

@@ -34,11 +34,17 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
 
 def signed_rows(X: Any, y: Any) -> np.ndarray:
     """Return ``X`` with the rows of the smaller label negated. Do not write to it."""
+    rows, signs = rows_and_signs(X, y)
+    return rows if y is None else rows * signs[:, None]
+
+
+def rows_and_signs(X: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Return ``X``, and -1 for the rows of the smaller label and 1 for the others."""
     rows = as_numbers("X", X)
     if rows.ndim != 2 or not rows.size:
         raise InputError(f"X must have the shape (samples, features), got {rows.shape}.")
     if y is None:
-        return rows
+        return rows, np.ones(len(rows))
     labels = as_array(y)
     if labels.shape not in ((len(rows),), (len(rows), 1)):
         raise InputError(f"y must have a label for each of {len(rows)} rows, got {labels.shape}.")
@@ -51,7 +57,7 @@ def signed_rows(X: Any, y: Any) -> np.ndarray:
         raise InputError("y has missing labels: drop those rows.")
     if len(classes) != 2:
         raise InputError(f"y must have exactly two classes, got {len(classes)}.")
-    return rows * (2.0 * which - 1)[:, None]
+    return rows, 2.0 * which - 1
 
 
 def separable_data(kind: str, *, seed: int = 0) -> np.ndarray:

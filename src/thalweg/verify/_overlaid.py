@@ -122,7 +122,7 @@ def _measure(backbone: nn.Module, heads: Any, x: Tensor, y: Tensor) -> dict[str,
     chosen = torch.stack(heads(features), dim=2).argmax(1)
     shares = {"accuracy": chosen == y, "agreement": chosen == probe.nearest_class(features)}
     percent = {name: 100 * float(hits[has].double().mean()) for name, hits in shares.items()}
-    return probe.compute(heads.weights, local=True) | percent
+    return probe.compute(heads.weights, local=True, chance=False) | percent
 
 
 @torch.no_grad()
