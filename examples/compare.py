@@ -1,34 +1,36 @@
-"""Is Adam better than SGD on a small regression, once both are tuned equally hard?"""
+"""Is Adam better than SGD on the handwritten digits, once both are tuned equally hard?"""
 
 import functools
 from typing import Any
 
 import torch
 from scipy.stats import loguniform
+from sklearn.datasets import load_digits
 from torch import nn
 
 from thalweg.compare import Arm, compare
 
-x = torch.randn(900, 4, generator=torch.Generator().manual_seed(0))
-y = torch.sin(2 * x[:, :1]) + x[:, 1:2] * x[:, 2:3]
-parts = dict(zip(("train", "validation", "test"), torch.arange(900).split(300), strict=True))
+images, y = map(torch.tensor, load_digits(return_X_y=True))
+x, order = images.float() / 16, torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
+parts = dict(zip(("train", "validation", "test"), order.chunk(3), strict=True))
 
 
 def train(kind: type, settings: dict[str, Any], seed: int) -> dict[str, Any]:
     """Train one network, and return its losses."""
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 1))
+    model = nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 10))
     optimizer, curve = kind(model.parameters(), **settings), []
 
-    def loss(part: str) -> torch.Tensor:
-        return nn.functional.mse_loss(model(x[parts[part]]), y[parts[part]])
+    def losses(part: str) -> torch.Tensor:
+        return nn.functional.cross_entropy(model(x[parts[part]]), y[parts[part]], reduction="none")
 
-    for step in range(150):
+    for step in range(80):
         optimizer.zero_grad()
-        (value := loss("train")).backward()
+        (value := losses("train").mean()).backward()
         optimizer.step()
         curve.append((step, value.item()))
-    return {"validation": loss("validation").item(), "test": loss("test").item(), "curve": curve}
+    scores = {part: losses(part).mean().item() for part in ("validation", "test")}
+    return scores | {"per_example": losses("test"), "curve": curve}
 
 
 if __name__ == "__main__":

@@ -148,6 +148,8 @@ def test_an_edge_takes_three_numbers(choices, best, edge):
         (lambda: {"valid": 0, "test": 0}, "'validation' and 'test'"),
         (lambda: "0.5", "one number"),
         (lambda: {"validation": 0, "test": 0, "curve": [1, 2]}, "curve"),
+        (lambda: {"validation": 0, "test": 0, "per_example": [1, 2]}, "'per_example' is 1.5"),
+        (lambda: {"validation": 0, "test": 0, "per_example": [0, math.nan]}, "finite numbers"),
     ],
 )
 def test_a_failed_trial_is_recorded_and_loses(fault, words):
@@ -197,9 +199,45 @@ def test_tensors_and_other_values_come_back_as_json():
     assert arm["runs"][0]["curve"] == [[0, 1]]
 
 
-def test_runs_that_ignore_their_seed_are_pointed_out():
-    result = lowest({"old": scoring(lambda *_: 1.0), "new": scoring(lambda *_: 0.5)})
-    assert "same on every seed" in str(result)
+def test_seeds_that_change_nothing_give_no_verdict(tmp_path):
+    result = lowest({"old": scoring(lambda *_: 0.900001), "new": scoring(lambda *_: 0.9)})
+    assert result["new"].verdict == "no difference shown" and "same on every seed" in str(result)
+    assert result["new"].interval == (-math.inf, math.inf)
+    assert result.to_dict()["arms"]["new"]["interval"] == [None, None]
+    result.to_html(tmp_path / "a.html")
+
+
+def by_example(scores):
+    def run(settings, seed):
+        each = scores(seed)
+        return {"validation": 0, "test": np.mean(each), "per_example": each}
+
+    return Arm(run)
+
+
+def test_with_examples_alone_the_interval_is_their_paired_t_interval(tmp_path):
+    old, new = np.random.default_rng(0).normal([[1], [0]], size=(2, 30))
+    arms = {"old": by_example(lambda seed: old)}
+    arms["new"] = Arm(lambda *_: {"validation": 0, "test": new.mean(), "per_example": torch.tensor(new)})
+    first, again = (lowest(arms, run_dir=tmp_path) for _ in range(2))
+    assert first["new"].interval == pytest.approx(stats.ttest_rel(new, old).confidence_interval())
+    assert first == again and "5 seeds and 30 test examples" in str(first)
+    assert "covers only the seeds" in str(lowest(arms | {"new": STEADY}))
+
+
+@pytest.mark.parametrize(("of_seeds", "of_examples"), [(0.02, 1), (1, 0), (0, 0)])
+def test_the_interval_covers_the_luck_of_the_test_set_too(of_seeds, of_examples):
+    def false_verdict(repeat):
+        luck = of_examples * np.random.default_rng(repeat).normal(size=20)
+
+        def scores(seed):
+            rng = np.random.default_rng(seed)
+            return luck + of_seeds * rng.normal() + rng.normal(0, 0.3, 20)
+
+        arms = {"old": by_example(lambda seed: np.zeros(20)), "new": by_example(scores)}
+        return lowest(arms, seed=repeat)["new"].verdict != "no difference shown"
+
+    assert 0.01 < np.mean([false_verdict(repeat) for repeat in range(400)]) < 0.08
 
 
 def test_progress_counts_down_to_nothing():

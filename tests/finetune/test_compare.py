@@ -59,6 +59,7 @@ def test_all_get_the_same_time_tuning_batch_and_seeds(llama, rows_file, tmp_path
         assert (len(arm.trials), arm.means["train_seconds"]) == (2, 12)
         assert [run.seed for run in arm.runs] == [run.seed for run in result["lora"].runs]
         assert max(arm.scores) < result.loss_before and len(set(arm.scores)) == 2
+        assert arm.examples == result.setting["test_rows"] > 1
     assert json.loads((out / "comparison.json").read_text()) == result.to_dict()
     kept = {"plan.json", "journal.jsonl", "comparison.json", "report.html", ".lock"}
     assert {path.name for path in out.iterdir()} == kept
@@ -130,7 +131,7 @@ def test_only_an_optimizer_shown_to_be_better_replaces_the_baseline(
     names = ["layerwise", "lora", "adamw"]
 
     def train(self, *_):
-        loss = 10 + losses[names.index(self.config.optimizer)]
+        loss = 10 + losses[names.index(self.config.optimizer)] * (1 + self.config.seed / 2**38)
         return {"validation": loss, "test": loss, "steps": 3, "peak_memory_bytes": 1, "notices": []}
 
     monkeypatch.setattr(_trial._Trial, "train", train)

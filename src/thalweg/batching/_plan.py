@@ -88,7 +88,7 @@ class Plan:
         """
         from thalweg.batching._scheduler import PlanScheduler
 
-        return PlanScheduler(optimizer, self)
+        return PlanScheduler(optimizer, self._factors, digest(self))
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the columns ``step`` (from 1), ``batch_size`` and ``lr_factor``, exactly."""

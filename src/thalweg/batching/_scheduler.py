@@ -2,11 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from thalweg._checks import check_version
-from thalweg.batching._plan import Plan, digest
 from thalweg.errors import InputError
 
 VERSION = 1
@@ -15,8 +15,8 @@ VERSION = 1
 class PlanScheduler(LRScheduler):
     """Each group's initial rate times the step's factor. After the plan, the last one stays."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, plan: Plan) -> None:
-        self._factors, self._digest = plan.lr_factors, digest(plan)
+    def __init__(self, optimizer: torch.optim.Optimizer, factors: np.ndarray, digest: str) -> None:
+        self._factors, self._digest = factors, digest
         super().__init__(optimizer)
 
     def get_lr(self) -> list[Any]:

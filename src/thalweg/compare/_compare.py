@@ -36,7 +36,8 @@ def compare(
     wins. The winners then run on ``seeds`` other seeds, the same for all. An arm is better or
     worse than the baseline if the t interval of their paired ``test`` differences excludes 0. The
     intervals are widened for the number of arms, so that the chance of any false verdict is about
-    ``1 - level``.
+    ``1 - level``. They cover the luck of the seeds, and that of the test set if the runs return
+    ``per_example`` scores. Where neither changes a difference, there is no verdict.
 
     Args:
         arms: The methods by name.
@@ -63,10 +64,10 @@ def compare(
         >>> import random
         >>> def noisy(floor):
         ...     def run(settings, seed):
-        ...         loss = floor + (settings["lr"] - 0.2) ** 2 + random.Random(seed).random()
+        ...         loss = floor + (settings["lr"] - 0.2) ** 2 + random.Random(seed).random() / floor
         ...         return {"validation": loss, "test": loss * 1.01}
         ...     return Arm(run, {"lr": [0.1, 0.2, 0.4]})
-        >>> result = compare({"old": noisy(2), "new": noisy(1)}, baseline="old", direction="min")
+        >>> result = compare({"old": noisy(4), "new": noisy(2)}, baseline="old", direction="min")
         >>> result["new"].settings, result["new"].verdict
         ({'lr': 0.2}, 'better')
     """

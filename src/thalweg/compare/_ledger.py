@@ -13,7 +13,7 @@ from thalweg.compare._runs import Run, Train, attempt
 from thalweg.compare._space import describe, key
 from thalweg.errors import InputError, TrainingError
 
-VERSION = 1
+VERSION = 2
 JOURNAL = "journal.jsonl"
 
 
@@ -58,6 +58,7 @@ class Ledger:
                     continue
                 identity = (arm, key(entry.pop("settings")), entry.pop("seed"))
                 entry["curve"] = [(float(x), float(y)) for x, y in entry.get("curve", [])]
+                entry["per_example"] = [float(one) for one in entry.get("per_example", [])]
                 if (run := Run({}, 0, **entry)).error is None:
                     float(run.values["validation"] + run.values["test"])
                 self._outcomes[identity] = entry

@@ -6,8 +6,11 @@ from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from thalweg.compare._arm_result import ArmResult
 from thalweg.compare._ledger import Ledger, Task
-from thalweg.compare._result import ArmResult, Comparison
+from thalweg.compare._result import Comparison
 from thalweg.compare._runs import Arm, Run
 from thalweg.compare._space import at_edge, check_space, trial_settings
 from thalweg.compare._statistics import draw_seeds, paired_interval, verdict_of
@@ -62,9 +65,8 @@ class Protocol:
             self._check_baseline(trials[self.baseline], ledger)
         runs = stage("measure", self._measuring(winners))
         self._check_baseline(runs[self.baseline], ledger)
-        reference = [run.values["test"] for run in runs[self.baseline]]
         results = {
-            name: self._judge(name, winners[name], trials[name], runs[name], reference)
+            name: self._judge(name, winners[name], trials[name], runs[name], runs[self.baseline])
             for name in self.arms
         }
         return Comparison(results, self.baseline, self.direction, self.level)
@@ -110,12 +112,20 @@ class Protocol:
         winner: dict[str, Any] | None,
         trials: list[Run],
         runs: list[Run],
-        reference: list[float],
+        reference: list[Run],
     ) -> ArmResult:
         edges = at_edge(winner or {}, [run.settings for run in trials])
         if winner is None or any(run.error is not None for run in runs):
             return ArmResult(winner, [], None, None, "failed", edges, trials, runs)
-        scores, others = [run.values["test"] for run in runs], max(1, len(self.arms) - 1)
-        difference, interval = paired_interval(scores, reference, self.level, comparisons=others)
+        scores, theirs = ([run.values["test"] for run in side] for side in (runs, reference))
+        lengths = {len(run.per_example) for run in runs + reference}
+        examples, gaps = lengths.pop() if len(lengths) == 1 else 0, None
+        if examples:
+            gaps = np.subtract([r.per_example for r in runs], [r.per_example for r in reference])
+        difference, interval = paired_interval(
+            scores, theirs, self.level, comparisons=max(1, len(self.arms) - 1), per_example=gaps
+        )
+        if name == self.baseline:
+            interval = (0.0, 0.0)
         verdict = "baseline" if name == self.baseline else verdict_of(interval, self.direction)
-        return ArmResult(winner, scores, difference, interval, verdict, edges, trials, runs)
+        return ArmResult(winner, scores, difference, interval, verdict, edges, trials, runs, examples)

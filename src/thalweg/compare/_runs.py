@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from thalweg.compare._space import check_space
 from thalweg.errors import InputError, ThalwegError
 
 Train = Callable[[dict[str, Any], int], Mapping[str, Any]]
-_NEEDED = ("validation", "test")
+_NEEDED, _LISTS = ("validation", "test"), ("curve", "per_example")
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,9 @@ class Arm:
     Attributes:
         run: ``run(settings, seed)`` trains once. It returns a mapping with the floats
             ``"validation"`` and ``"test"``, any other floats, and optionally ``"curve"``, a list of
-            ``(x, y)``. It should draw all of its randomness from ``seed``.
+            ``(x, y)``. With ``"per_example"``, the score of each test example, the intervals cover
+            the luck of the test set too. All runs must then score the same examples in the same
+            order, and ``"test"`` is their mean. It should draw all its randomness from ``seed``.
         space: For each setting a list of choices or a ``scipy.stats`` distribution. An arm without
             a space is not tuned, and gets empty settings.
 
@@ -48,6 +52,7 @@ class Run:
         curve: The finite points of its curve.
         error: Why it failed, or None.
         seconds: How long it took.
+        per_example: The score of each test example, if it returned them.
     """
 
     settings: dict[str, Any]
@@ -56,6 +61,7 @@ class Run:
     curve: list[tuple[float, float]] = field(default_factory=list)
     error: str | None = None
     seconds: float = 0.0
+    per_example: list[float] = field(default_factory=list, repr=False)
 
 
 def attempt(train: Train, settings: dict[str, Any], seed: int) -> dict[str, Any]:
@@ -76,7 +82,7 @@ def _read(returned: Any) -> dict[str, Any]:
     if not isinstance(returned, Mapping) or any(name not in returned for name in _NEEDED):
         got = list(returned) if isinstance(returned, Mapping) else type(returned).__name__
         raise InputError(f"run must return a mapping with 'validation' and 'test', got {got}.")
-    values = {str(k): _number(k, value) for k, value in returned.items() if k != "curve"}
+    values = {str(k): _number(k, value) for k, value in returned.items() if k not in _LISTS}
     for name in _NEEDED:
         if not math.isfinite(values[name]):
             raise InputError(f"{name} is {values[name]}, which is not finite.")
@@ -85,10 +91,26 @@ def _read(returned: Any) -> dict[str, Any]:
         curve = [(float(x), float(y)) for x, y in (() if points is None else points)]
     except (TypeError, ValueError, RuntimeError):
         raise InputError("run must return 'curve' as a list of (x, y) numbers.") from None
-    return {
+    outcome = {
         "values": {name: v if math.isfinite(v) else None for name, v in values.items()},
         "curve": [point for point in curve if all(map(math.isfinite, point))],
     }
+    if (scores := returned.get("per_example")) is not None:
+        outcome["per_example"] = _examples(scores, values["test"])
+    return outcome
+
+
+def _examples(given: Any, test: float) -> list[float]:
+    try:
+        scores = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float64)
+    except (TypeError, ValueError, RuntimeError):
+        scores = np.empty(0)
+    if scores.ndim != 1 or len(scores) < 2 or not np.isfinite(scores).all():
+        raise InputError("run must return 'per_example' as a list of two or more finite numbers.")
+    # Wide enough for a mean that was taken in bfloat16.
+    if abs(scores.mean() - test) > 0.01 * np.abs(scores).mean():
+        raise InputError(f"test is {test:g}, but the mean of 'per_example' is {scores.mean():g}.")
+    return scores.tolist()
 
 
 def _number(name: Any, value: Any) -> float:

@@ -1,10 +1,11 @@
 """A comparison in words, tables and plots, for the terminal and for a page."""
 
+import math
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -21,11 +22,10 @@ from thalweg._report import (
     Series,
     write_page,
 )
+from thalweg.compare._arm_result import ArmResult
 from thalweg.compare._runs import Run
 from thalweg.compare._space import describe, is_number
 
-if TYPE_CHECKING:
-    from thalweg.compare._result import ArmResult, Comparison
 
 _TONES = {"better": "good", "worse": "bad", "failed": "bad", "no difference shown": "open"}
 _CURVE_POINTS, _LONGEST_ERROR, _WIDTH = 200, 400, 100
@@ -35,12 +35,15 @@ _CURVE_POINTS, _LONGEST_ERROR, _WIDTH = 200, 400, 100
 class View:
     """A comparison with the words for its parts. ``extra`` adds columns to its table."""
 
-    comparison: "Comparison"
+    arms: Mapping[str, ArmResult]
+    baseline: str
+    direction: str
+    level: float
     title: str = "Comparison"
     arm: str = "arm"
     score: str = "test"
     curve: tuple[str, str] = ("Curves", "x")
-    extra: Mapping[str, Callable[["ArmResult"], str]] = field(default_factory=dict)
+    extra: Mapping[str, Callable[[ArmResult], str]] = field(default_factory=dict)
     notices: Sequence[str] = ()
     conditions: str = ""
     advice: Sequence[Block] = ()
@@ -61,34 +64,37 @@ class View:
 
     def lead(self) -> str:
         """Return the outcome in a sentence or a few."""
-        baseline = self.comparison.baseline
+        baseline = self.baseline
         wording = {"better": f"Better than {baseline}", "worse": f"Worse than {baseline}"}
         wording |= {"no difference shown": f"No difference from {baseline} shown"}
         said = []
         for verdict, words in (wording | {"failed": "Failed"}).items():
-            if names := [name for name, arm in self.comparison.items() if arm.verdict == verdict]:
+            if names := [name for name, arm in self.arms.items() if arm.verdict == verdict]:
                 said.append(f"{words}: {', '.join(names)}.")
         return " ".join(said) or f"Only {baseline} was measured."
 
     def method(self) -> str:
         """Return how sure the verdicts are."""
-        result = self.comparison
-        widened = f" widened for {len(result) - 1} comparisons" * (len(result) > 2)
+        others = len(self.arms) - 1
+        widened = f" widened for {others} comparisons" if others > 1 else ""
+        examples = self.arms[self.baseline].examples
+        covered = f" and {examples:,} test examples" if examples else ""
         return (
-            f"{'Lower' if result.direction == 'min' else 'Higher'} is better. Differences from "
-            f"{result.baseline} are paired over {len(result[result.baseline].runs)} seeds, with "
-            f"{100 * result.level:g}% intervals{widened}. {self.conditions}"
+            f"{'Lower' if self.direction == 'min' else 'Higher'} is better. Differences from "
+            f"{self.baseline} are paired over {len(self.arms[self.baseline].runs)} seeds{covered}, "
+            f"with {100 * self.level:g}% intervals{widened}. {self.conditions}"
         ).strip()
 
     def table(self) -> Grid:
         """Return a row for each arm."""
-        rows, tuned = [], any(arm.settings for arm in self.comparison.values())
-        for name, arm in self.comparison.items():
+        rows, tuned = [], any(arm.settings for arm in self.arms.values())
+        for name, arm in self.arms.items():
             row: list[str | Badge] = [name, Badge(arm.verdict, _TONES.get(arm.verdict, ""))]
             if arm.interval is None:
                 row += [""] * (3 + len(self.extra))
             else:
-                spread = [f"{arm.difference:+.3g}", "{:+.3g} to {:+.3g}".format(*arm.interval)]
+                ends = "unknown" if _unbounded(arm) else "{:+.3g} to {:+.3g}".format(*arm.interval)
+                spread = [f"{arm.difference:+.3g}", ends]
                 row += [
                     f"{arm.means['test']:.5g}",
                     *(["", ""] if arm.verdict == "baseline" else spread),
@@ -101,7 +107,7 @@ class View:
     def warnings(self) -> list[str]:
         """Return a sentence for each thing that weakens a verdict."""
         found = []
-        for name, arm in self.comparison.items():
+        for name, arm in self.arms.items():
             if arm.verdict == "failed":
                 fatal = next(run for run in arm.runs or arm.trials if run.error is not None)
                 found.append(f"{name} failed: {_error(fatal)}")
@@ -115,10 +121,16 @@ class View:
                     f"The best {' and '.join(arm.at_edge)} of {name} lies at the edge of what was "
                     "tried, so a wider search may do better."
                 )
-            if arm.verdict in ("better", "worse") and len(set(arm.scores)) == 1:
+            if name != self.baseline and _unbounded(arm):
                 found.append(
-                    f"{name} scored the same on every seed. If its runs ignore the seed, the "
-                    "interval says nothing about chance."
+                    f"{name} differs from {self.baseline} by the same on every seed, so nothing "
+                    "says how much of that is chance, and there is no verdict. Let the runs depend "
+                    "on the seed, or return per_example scores."
+                )
+            if arm.scores and arm.examples < self.arms[self.baseline].examples:
+                found.append(
+                    f"Not all runs of {name} scored the same examples as {self.baseline}, so its "
+                    "interval covers only the seeds."
                 )
         return found + list(self.notices)
 
@@ -128,19 +140,20 @@ class View:
 
     def plots(self) -> list[Block]:
         """Return the intervals and the curves, as far as there are any."""
-        result, plots = self.comparison, list[Block]()
+        plots = list[Block]()
         spans = [
             (name, arm.difference, *arm.interval, _TONES[arm.verdict])
-            for name, arm in result.items()
-            if arm.interval and arm.difference is not None and name != result.baseline
+            for name, arm in self.arms.items()
+            if arm.interval and arm.difference is not None and not _unbounded(arm)
+            if name != self.baseline
         ]
         if spans:
-            better = "← better" if result.direction == "min" else "better →"
-            title = f"Difference in {self.score} from {result.baseline}"
+            better = "← better" if self.direction == "min" else "better →"
+            title = f"Difference in {self.score} from {self.baseline}"
             plots.append(Intervals(title, better, spans))
         curves = [
             series
-            for group, (name, arm) in enumerate(result.items())
+            for group, (name, arm) in enumerate(self.arms.items())
             if arm.scores
             for series in _curves(name, arm.runs, group)
         ]
@@ -149,7 +162,7 @@ class View:
     def tuning(self) -> list[Block]:
         """Return a plot of validation over each numeric setting that was searched."""
         plots: dict[str, list[Series]] = {}
-        for group, (name, arm) in enumerate(self.comparison.items()):
+        for group, (name, arm) in enumerate(self.arms.items()):
             sound = [run for run in arm.trials if run.error is None]
             for setting in arm.settings or {}:
                 pairs = [(run.settings[setting], run.values["validation"]) for run in sound]
@@ -168,7 +181,7 @@ class View:
         """Return every run, folded away."""
         every = [
             (name, stage, run)
-            for name, arm in self.comparison.items()
+            for name, arm in self.arms.items()
             for stage, runs in (("tune", arm.trials), ("measure", arm.runs))
             for run in runs
         ]
@@ -180,8 +193,12 @@ class View:
             for name, stage, run in every
         ]
         header = [self.arm, "stage", "settings", "seed", *names, "time", "error"]
-        total = duration(sum(arm.seconds for arm in self.comparison.values()))
+        total = duration(sum(arm.seconds for arm in self.arms.values()))
         return Grid(header, rows, folded=f"All {len(rows)} runs, {total} in all")
+
+
+def _unbounded(arm: ArmResult) -> bool:
+    return arm.interval is not None and math.isinf(arm.interval[0])
 
 
 def _settings(settings: dict[str, Any] | None) -> str:

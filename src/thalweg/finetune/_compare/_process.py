@@ -12,14 +12,17 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
+
+import psutil
 
 from thalweg import errors
 from thalweg.finetune._train._signals import Interrupted
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
-_SIGKILL = 9
+_SIGKILL, _WATCH_SECONDS = 9, 0.5
 
 
 def run_apart(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict[str, Any]:
@@ -29,7 +32,7 @@ def run_apart(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
+            [sys.executable, "-P", "-m", __name__, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -60,9 +63,14 @@ def run_apart(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict
     raise errors.TrainingError(f"Its process ended with code {code}: {last_words}")
 
 
-def _follow_parent() -> None:
-    """End this process once the parent is gone, which closes the other end of standard input."""
-    os.read(0, 1)
+def _follow_parent(pid: int) -> None:
+    """End this process once the parent is gone."""
+    # Not by waiting for standard input to close: on Windows, a thread that is blocked on it keeps
+    # NumPy from loading.
+    with contextlib.suppress(psutil.NoSuchProcess):
+        parent = psutil.Process(pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_WATCH_SECONDS)
     os._exit(1)
 
 
@@ -72,7 +80,7 @@ def _serve() -> None:
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     job = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=_follow_parent, daemon=True).start()
+    threading.Thread(target=_follow_parent, args=[int(sys.argv[1])], daemon=True).start()
     from thalweg.finetune._compare._trial import work
 
     def send(**message: Any) -> None:

@@ -54,7 +54,10 @@ class OptimizerComparison(Comparison):
 
     def _view(self) -> View:
         return View(
-            self,
+            self.arms,
+            self.baseline,
+            self.direction,
+            self.level,
             title=f"Optimizers for {Path(self.setting['model']).name}",
             arm="optimizer",
             score="held-out loss",

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from thalweg._report import Series
 from thalweg.errors import InputError, TrainingError
 from thalweg.finetune._build import build_strategy, load_source, resolve
 from thalweg.finetune._compare._folder import VERSION
 from thalweg.finetune._compare._rows import held_out_sets
 from thalweg.finetune._config import ARMS, OPTIMIZERS, FinetuneConfig
+from thalweg.finetune._data._batches import count_trained
 from thalweg.finetune._data._prepare import load_prepared
 from thalweg.finetune._model._load import choose_device, inspect_model
 from thalweg.finetune._notices import Notices
@@ -60,6 +63,7 @@ class _Trial:
     def survey(self, strategy: Strategy) -> dict[str, Any]:
         """Score the untrained model, and make a first guess at each optimizer's learning rate."""
         before, optimizers = self._score(strategy), {}
+        before.pop("per_example", None)
         for name in OPTIMIZERS:
             config = dataclasses.replace(self.recipe.config, optimizer=name)
             recipe, notify = dataclasses.replace(self.recipe, config=config), Notices(quiet=True)
@@ -97,10 +101,15 @@ class _Trial:
         return scores | counts | said | {"curve": list(zip(curve.x, curve.y, strict=True))}
 
     def _score(self, strategy: Strategy) -> dict[str, Any]:
-        scores = {
-            name: mean_loss(strategy, rows) for name, rows in held_out_sets(self.data).items()
-        }
-        if None in scores.values():
+        sets = held_out_sets(self.data)
+        test = [sets["test"][number] for number in range(len(sets["test"]))]
+        losses, tokens = -strategy.score(test), np.array([count_trained([row]) for row in test])
+        scores: dict[str, Any] = {"validation": mean_loss(strategy, sets["validation"])}
+        if scores["validation"] is None or not np.isfinite(losses).all():
             raise TrainingError("The held-out loss is not finite.")
+        scores["test"] = loss = float(losses.sum() / tokens.sum())
+        if len(test) > 1:
+            # The loss is a ratio of two sums. These are the rows' parts in it, to first order.
+            scores["per_example"] = (loss + (losses - loss * tokens) / tokens.mean()).tolist()
         general = mean_loss(strategy, general_rows(self.info))
         return scores | ({} if general is None else {"general_loss": general})
