@@ -24,7 +24,7 @@ shard = labels.argsort().tensor_split(ranks)[rank]  # each rank sees only some o
 
 model = torch.nn.Linear(64, 10)  # bare: DistributedDataParallel would send whole gradients
 groups = [{"params": [model.weight], "prox": L1(PENALTY)}, {"params": [model.bias]}]
-optimizer = EControl(groups, lr=0.5, compressor=TopK(0.02), feedback="classic")
+optimizer = EControl(groups, lr=0.5, compressor=TopK(0.02))
 before = cross_entropy(model(pixels), labels).item()
 for _ in range(STEPS):
     rows = shard[torch.randint(len(shard), (64,))]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from thalweg.batching import Curve, Plan, ScalingLaw, late_switch
+from thalweg.batching import Curve, Plan, ScalingLaw, growing_batch, late_switch
 
 SPECTRUM = np.arange(1.0, 101) ** -2
 TRUTH = np.arange(1.0, 101) ** 0.2
@@ -26,3 +26,5 @@ plan = late_switch(law, total_samples=12_800, batch_sizes=[4, 32])
 print(f"stages {plan.stages}, predicted {law.predict(plan):.3f}")
 small, large, planned = (train(p).losses[-1] for p in (Plan([4] * 3200), Plan([32] * 400), plan))
 print(f"best constant batch, and the plan: loss {min(small, large):.3f} -> {planned:.3f}")
+ramp = growing_batch(law, total_samples=12_800, min_batch_size=4, max_batch_size=32)
+print(f"a batch that grows through {len(ramp.stages)} sizes ends at {train(ramp).losses[-1]:.3f}")

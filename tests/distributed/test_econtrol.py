@@ -162,11 +162,22 @@ def test_the_state_alone_restores_the_weights_and_is_a_copy():
 
 
 @pytest.mark.parametrize(
-    "other", [{"compressor": TopK(0.5)}, {"feedback": "classic"}, {"local_workers": 2}]
+    "other", [{"compressor": TopK(0.5)}, {"feedback": "econtrol"}, {"local_workers": 2}]
 )
 def test_a_state_of_another_build_is_refused(other):
     with pytest.raises(ValueError, match=f"other {next(iter(other))}"):
         build(**other)[1].load_state_dict(build()[1].state_dict())
+
+
+def test_the_default_feedback_follows_the_compressor_or_the_saved_state():
+    found = [build(compressor=one)[1].state_dict()["thalweg"]["feedback"] for one in ETAS]
+    assert found == ["classic", "classic", "econtrol"]
+    (_, old), (_, resumed) = build(feedback="econtrol"), build()
+    old.step(grads=draw(1, 3))
+    resumed.load_state_dict(old.state_dict())
+    for optimizer in (old, resumed):
+        optimizer.step(grads=draw(2, 3))
+    assert_same(old.state_dict(), resumed.state_dict())
 
 
 def test_a_prox_of_ones_own_may_work_in_place_and_resumes():

@@ -11,6 +11,10 @@ def test_econtrol_on_real_processes(ranks):
     assert done.stdout.count("checked") == ranks
 
 
+def test_the_hook_on_real_processes():
+    assert processes.succeed("-m", "tests.distributed.hook_ranks", ranks=2).stdout.count("ok") == 2
+
+
 def test_the_example_on_two_ranks():
     out = processes.succeed("-m", "examples.econtrol", ranks=2).stdout
     after, zeros = re.search(r"2 rank\(s\): loss \S+ -> (\S+) with (\d+)%", out).groups()

@@ -39,7 +39,7 @@ def seesaw(
         total_samples: The samples (rows, not tokens) to train on, over all epochs.
         max_batch_size: The cap; 4 times ``batch_size`` by default.
         multiple_of: Divides every batch but the last: the micro-batch times the processes.
-        rule: ``"sqrt"`` (p = 1/2) for Adam and its like, ``"linear"`` (p = 1) for plain SGD.
+        rule: ``"sqrt"`` (p = 1/2) for Adam and normalised SGD, ``"linear"`` (p = 1) for SGD.
 
     Raises:
         ValueError: If ``batch_size`` is off the grid or over the cap, or a factor is negative or

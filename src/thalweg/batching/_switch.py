@@ -67,7 +67,7 @@ class Planner:
         max_steps: int | None,
         shape: Shape | None,
     ) -> None:
-        self.sizes = _check(law, total_samples, batch_sizes, max_steps)
+        self.sizes = check_budget(law, total_samples, batch_sizes, max_steps)
         self._law, self._total, self._shape = law, int(total_samples), shape
         self._max_steps = math.inf if max_steps is None else int(max_steps)
         self._steps = self._total / np.array(self.sizes)
@@ -140,9 +140,10 @@ class Planner:
         return as_factors("lr_shape's factors", [self._shape(share) for share in shares.tolist()])
 
 
-def _check(
+def check_budget(
     law: ScalingLaw, total_samples: int, batch_sizes: Iterable[int], max_steps: int | None
 ) -> list[int]:
+    """Return the sizes in rising order, if the law and the budgets allow them."""
     if law.batch_range is not None and law.batch_range[0] == law.batch_range[1]:
         raise InputError(
             f"All pilots had a batch of {law.batch_range[0]:,}, which says nothing about other "

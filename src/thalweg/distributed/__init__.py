@@ -5,6 +5,7 @@ from thalweg.distributed._compressors import RandK, ScaledSign, TopK
 from thalweg.distributed._econtrol import EControl
 from thalweg.distributed._fedexprox import FedExProx
 from thalweg.distributed._gamma import GammaPlan, plan_gamma
+from thalweg.distributed._hook import GradientCompression
 from thalweg.distributed._prox import L1, Ball, Box, GroupLasso
 from thalweg.distributed._vote import majority_vote
 
@@ -15,6 +16,7 @@ __all__ = [
     "EControl",
     "FedExProx",
     "GammaPlan",
+    "GradientCompression",
     "GroupLasso",
     "LeastSquaresClient",
     "RandK",

@@ -6,6 +6,7 @@
 
 import functools
 import math
+import warnings
 from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
 
@@ -147,6 +148,25 @@ class ScaledSign:
 
 
 Compressor = TopK | RandK | ScaledSign
+
+
+def check_compressor(compressor: object) -> None:
+    """Refuse anything but a compressor."""
+    if not isinstance(compressor, Compressor):
+        raise InputError(
+            f"compressor must be TopK(ratio), RandK(ratio) or ScaledSign(), got {compressor!r}."
+        )
+
+
+def warn_if_dense_is_cheaper(compressor: Compressor, size: int, ranks: int, workers: int) -> None:
+    """Warn, in the name of the caller's caller, if compression saves no traffic."""
+    # A rank sends ranks - 1 messages in an all-gather, and 8d (ranks - 1) / ranks bytes in a ring.
+    if ranks > 1 and ranks * workers * compressor.message_bytes(size) >= 8 * size:
+        warnings.warn(
+            f"With {ranks * workers} workers, {compressor} sends no less than a dense all-reduce. "
+            "Compress harder, or use plain DistributedDataParallel.",
+            stacklevel=3,
+        )
 
 
 def largest(rows: Tensor, count: int) -> Tensor:

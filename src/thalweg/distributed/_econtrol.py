@@ -11,7 +11,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thalweg._checks import check_choice, check_integer, check_number
-from thalweg.distributed._compressors import Compressor, RandK, TopK, drawn
+from thalweg.distributed._compressors import (
+    Compressor,
+    RandK,
+    ScaledSign,
+    TopK,
+    check_compressor,
+    drawn,
+    warn_if_dense_is_cheaper,
+)
 from thalweg.distributed._feedback import Feedback
 from thalweg.distributed._link import HEADER_BYTES, Link, Status
 from thalweg.distributed._prox import Prox, from_plain, to_plain
@@ -43,6 +51,8 @@ class EControl(torch.optim.Optimizer):
             It is applied to each tensor by itself.
         eta: The share of its error that a worker feeds back each step. None suits the compressor.
         feedback: ``"econtrol"``, or ``"classic"`` for ``h_i = C(g_i - e_i)``, which keeps less.
+            ``"auto"`` is the former with :class:`ScaledSign` or an ``eta``. It is the latter with
+            the sparse compressors, whose ``h_i`` would lag far behind a minibatch's gradient.
         local_workers: The workers to simulate in this process; see :meth:`step`.
         process_group: None means the default group where one is initialised, else this process.
 
@@ -76,17 +86,18 @@ class EControl(torch.optim.Optimizer):
         compressor: Compressor = _DEFAULT,
         prox: Prox | None = None,
         eta: float | None = None,
-        feedback: str = "econtrol",
+        feedback: str = "auto",
         local_workers: int = 1,
         process_group: dist.ProcessGroup | None = None,
     ) -> None:
         check_number("lr", lr)
-        check_choice("feedback", feedback, ("econtrol", "classic"))
+        check_choice("feedback", feedback, ("auto", "econtrol", "classic"))
         check_integer("local_workers", local_workers, least=1)
-        if not isinstance(compressor, Compressor):
-            raise InputError(
-                f"compressor must be TopK(ratio), RandK(ratio) or ScaledSign(), got {compressor!r}."
-            )
+        check_compressor(compressor)
+        self._compressor, self._chosen = compressor, feedback != "auto"
+        if not self._chosen:
+            sparse = not isinstance(compressor, ScaledSign)
+            feedback = "classic" if sparse and eta is None else "econtrol"
         super().__init__(params, {"lr": lr, "prox": prox})
         self._weights = weights = FlatWeights(self.param_groups)
         self._eta = _eta(eta, compressor, feedback, len(weights.z))
@@ -101,7 +112,7 @@ class EControl(torch.optim.Optimizer):
             "parameters": weights.layout(),
         }
         self._meet(compressor)
-        _warn_if_dense_is_cheaper(compressor, len(weights.z), self._link.ranks, self._workers)
+        warn_if_dense_is_cheaper(compressor, len(weights.z), self._link.ranks, self._workers)
 
     @torch.no_grad()
     def _meet(self, compressor: Compressor) -> None:
@@ -235,9 +246,9 @@ class EControl(torch.optim.Optimizer):
             )
         return received, statuses
 
-    def _buffers(self) -> dict[int, dict[str, Tensor]]:
+    def _buffers(self, feedback: Feedback) -> dict[int, dict[str, Tensor]]:
         """Return views of the state, by the place of their parameter."""
-        flat = {"z": self._weights.z} | self._feedback.kept
+        flat = {"z": self._weights.z} | feedback.kept
         parts = {name: self._weights.split(buffer) for name, buffer in flat.items()}
         places = enumerate(self._weights.trained)
         return {place: {name: parts[name][i] for name in flat} for i, place in places}
@@ -247,7 +258,7 @@ class EControl(torch.optim.Optimizer):
         groups = [g | {"prox": to_plain(g["prox"])} for g in super().state_dict()["param_groups"]]
         state = {
             place: {name: view.clone() for name, view in views.items()}
-            for place, views in self._buffers().items()
+            for place, views in self._buffers(self._feedback).items()
         }
         own = {"kind": "EControl", "version": STATE_VERSION, "rank": self._link.rank, **self._build}
         own |= {"eta": self._eta, "steps": self._steps}
@@ -258,15 +269,20 @@ class EControl(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Continue from this rank's :meth:`state_dict`, and set the parameters from it.
 
-        The saved ``lr``, ``prox`` and ``eta`` replace the present ones.
+        The saved ``lr``, ``prox`` and ``eta`` replace the present ones. So does the saved
+        feedback, under ``feedback="auto"``.
 
         Raises:
             ValueError: If it is another rank's, or was saved with other parameters, another
                 compressor or feedback, or another number of workers. Nothing is changed then.
         """
         own = state_dict.get("thalweg", {})
-        check_state(own, "EControl", STATE_VERSION, self._build | {"rank": self._link.rank})
-        saved, buffers = state_dict["param_groups"], self._buffers()
+        build, feedback = self._build, self._feedback
+        if not self._chosen and own.get("feedback", build["feedback"]) != build["feedback"]:
+            build, classic = build | {"feedback": own["feedback"]}, own["feedback"] == "classic"
+            feedback = Feedback(self._weights, self._compressor, self._workers, classic=classic)
+        check_state(own, "EControl", STATE_VERSION, build | {"rank": self._link.rank})
+        saved, buffers = state_dict["param_groups"], self._buffers(feedback)
         if len(saved) != len(self.param_groups) or _shapes(state_dict["state"]) != _shapes(buffers):
             raise InputError("The state is incomplete, or has other parameter groups.")
         pairs = zip(saved, self.param_groups, strict=True)
@@ -277,6 +293,7 @@ class EControl(torch.optim.Optimizer):
         for place, views in buffers.items():
             for name, view in views.items():
                 view.copy_(state_dict["state"][place][name])
+        self._build, self._feedback = build, feedback
         self._eta, self._steps = own["eta"], own["steps"]
         self.bytes_sent, self.skipped = own["bytes_sent"], own["skipped"]
         self._weights.write(self.param_groups)
@@ -300,16 +317,6 @@ def _eta(eta: float | None, compressor: Compressor, feedback: str, size: int) ->
             stacklevel=3,
         )
     return float(eta)
-
-
-def _warn_if_dense_is_cheaper(compressor: Compressor, size: int, ranks: int, workers: int) -> None:
-    # A rank sends ranks - 1 messages in an all-gather, and 8d (ranks - 1) / ranks bytes in a ring.
-    if ranks > 1 and ranks * workers * compressor.message_bytes(size) >= 8 * size:
-        warnings.warn(
-            f"With {ranks * workers} workers, {compressor} sends no less than a dense all-reduce. "
-            "Compress harder, or use DistributedDataParallel.",
-            stacklevel=3,
-        )
 
 
 def _warn_if_alike(received: list[Tensor]) -> None:

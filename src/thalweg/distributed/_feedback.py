@@ -71,15 +71,16 @@ class Feedback:
             positions, values = self._compressor.unpack(packed, len(mean), step, mean.dtype)
             # One worker at a time: the order of the additions is then the same on every rank.
             for worker, row in enumerate(values):
-                _add(mean, None if positions is None else positions[worker], row, share)
+                add_entries(mean, None if positions is None else positions[worker], row, share)
             if sender == rank:
-                _add(owed, positions, values, -1.0)
+                add_entries(owed, positions, values, -1.0)
                 if not self._classic:
-                    _add(self.kept["estimate"], positions, values, 1.0)
+                    add_entries(self.kept["estimate"], positions, values, 1.0)
         return mean
 
 
-def _add(target: Tensor, positions: Tensor | None, values: Tensor, factor: float) -> None:
+def add_entries(target: Tensor, positions: Tensor | None, values: Tensor, factor: float) -> None:
+    """Add an unpacked message, times ``factor``."""
     if positions is None:
         target.add_(values, alpha=factor)
     else:
