@@ -1,40 +1,21 @@
-"""Spectral clustering of a dense similarity graph, and of its sparsifier."""
-
-import time
+"""Spectral clustering of the digits on a dense similarity graph, and on its sparsifier."""
 
 import numpy as np
-from scipy import sparse
 from scipy.spatial.distance import pdist, squareform
 from sklearn.cluster import spectral_clustering
-from sklearn.datasets import make_blobs
+from sklearn.datasets import load_digits
 from sklearn.metrics import adjusted_rand_score
 
-from thalweg.sparsify import GraphSparsifier
+from thalweg.sparsify import sparsify
 
-N, CLUSTERS = 2500, 5
-points, _ = make_blobs(N, n_features=8, centers=CLUSTERS, cluster_std=2.5, random_state=0)
+points, digits = load_digits(return_X_y=True)
 squares = pdist(points, "sqeuclidean")
-weights, pairs = np.exp(-8 * squares / np.median(squares)), np.column_stack(np.triu_indices(N, 1))
-graph = sparse.csr_array(squareform(weights))
+similarity = squareform(np.exp(-10 * squares / np.median(squares)))
 
+small = sparsify(similarity, clusters=10)
 
-def cluster(adjacency: sparse.csr_array) -> np.ndarray:
-    """Return each node's cluster. LOBPCG's work grows with the edges."""
-    options = {"eigen_solver": "lobpcg", "assign_labels": "cluster_qr", "random_state": 0}
-    return spectral_clustering(adjacency, n_clusters=CLUSTERS, **options)
-
-
-# The first use compiles the kernels, or loads them from the cache.
-GraphSparsifier(N, budget=8 * N).update(pairs[::10], weights[::10]).result()
-
-started = time.perf_counter()
-before = cluster(graph)
-between = time.perf_counter()
-sparsifier = GraphSparsifier(N, epsilon=0.5).update(pairs, weights)
-after = cluster(small := sparsifier.result())
-ended = time.perf_counter()
-
-print(f"edges {len(pairs)} -> {small.nnz // 2}")
-print(f"estimated spectral error {sparsifier.error_estimate():.2f}")
-print(f"seconds {between - started:.2f} -> {ended - between:.2f}, sparsifying included")
-print(f"agreement of the clusters (adjusted Rand index) {adjusted_rand_score(before, after):.3f}")
+print(f"edges {len(squares)} -> {small.result.nnz // 2}")
+print(f"estimated spectral error {small.sparsifier.error_estimate():.2f}")
+for name, graph in {"whole": similarity, "sparsified": small.result}.items():
+    found = spectral_clustering(graph, n_clusters=10, assign_labels="cluster_qr", random_state=0)
+    print(f"{name}: adjusted Rand index {adjusted_rand_score(digits, found):.2f}")

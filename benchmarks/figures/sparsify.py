@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from . import at_least, at_most, block, load, number, pick, span, table, targets
+from . import block, load, number, pick, span, table
 
 RATE = "M edges/s"
 GRAPHS = {
@@ -66,23 +66,15 @@ def calibration() -> str:
     return block(saved.caption(setting), table(rows))
 
 
-def goals() -> str:
-    """The targets."""
-    long, *wide = load("sparsify", "streams")["rows"]
-    growth = median(long["MiB at the end"]) / median(long["MiB after 1M"])
-    wide_rate, file_rate = (
-        min(median(row[RATE]) for row in rows) for rows in (wide, load("sparsify", "files")["rows"])
+def clusters() -> str:
+    """Spectral clustering before and after."""
+    saved = load("sparsify", "clusters")
+    setting = (
+        "Ten clusters among scikit-learn's 1,797 digits and 2,500 of MNIST's, under the kernel "
+        "`exp(−d² / (width · median d²))`. A cell has the adjusted Rand index against the labels, "
+        "and in brackets the edges a node; one seed. Clusters are counted up to 20."
     )
-    real = 1 / max(_share(graph, "seconds") for graph in ("digits", "tags-math"))
-    return targets(
-        at_most("Error ÷ the peer's, on the worst graph", _worst_error(), 0.5),
-        at_least("Speed ÷ the peer's, on the slower real graph", real, 3, "×"),
-        at_least("The same on the grid", 1 / _share("grid", "seconds"), 1, "×"),
-        at_least("Edges a second on the long stream", median(long[RATE]), 5, "M"),
-        at_most("Its memory at the end ÷ that after 1M edges", growth, 1.05),
-        at_least("Edges a second at 50,000 nodes", wide_rate, 2, "M"),
-        at_least("Edges a second from a text file", file_rate, 1, "M"),
-    )
+    return block(saved.caption(setting), table(saved["rows"]))
 
 
 def gain() -> str:

@@ -28,6 +28,9 @@ def command(
     *,
     epsilon: Annotated[float | None, option("The error to aim for, such as 0.5.", "E")] = None,
     budget: Annotated[int | None, option("Or the most edges to keep.", "B")] = None,
+    clusters: Annotated[
+        int | None, option("Or the clusters to keep, which chooses the size.", "K")
+    ] = None,
     window: Annotated[int | None, option("Use only the last W edges.", "W")] = None,
     min_cut: Annotated[bool, Option("--min-cut", help="Also find a graph's minimum cut.")] = False,
     seed: Annotated[int, option("The source of all coins.", "N")] = 0,
@@ -68,7 +71,7 @@ def command(
             words, begin, length = _PASSES[step["stage"]]
             show({"done": begin + length * step["done"], "stage": words})
 
-        options |= {"columns": columns, "decimal": decimal, "on_step": report}
+        options |= {"clusters": clusters, "columns": columns, "decimal": decimal, "on_step": report}
         figures = sparsify_file(
             source, target, options, min_cut=min_cut, force=force, round_weights=round_weights
         )
@@ -85,6 +88,9 @@ def _summary(figures: dict[str, Any]) -> str:
         for name in ("nodes", "edges_in", "edges_out")
     ]
     rows.append(("estimated error", f"{figures['error_estimate']:.3g}"))
+    if count := figures.get("resolved_clusters"):
+        none = "none: for spectral clustering, pass --clusters K"
+        rows.append(("clusters resolved", f"at least {count}" if count > 1 else none))
     if cut := figures.get("min_cut"):
         more = len(cut["side"]) - _SHOWN_LABELS
         side = ", ".join(map(str, cut["side"][:_SHOWN_LABELS]))

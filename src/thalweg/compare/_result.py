@@ -65,4 +65,4 @@ class Comparison(Mapping[str, ArmResult]):
         self._view().write(Path(path).expanduser())
 
     def _view(self) -> View:
-        return View(self.arms, self.baseline, self.direction, self.level)
+        return View(self)

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -31,14 +31,24 @@ _TONES = {"better": "good", "worse": "bad", "failed": "bad", "no difference show
 _CURVE_POINTS, _LONGEST_ERROR, _WIDTH = 200, 400, 100
 
 
+class Outcome(Protocol):
+    """What a view needs of a comparison, which in turn prints itself through a view."""
+
+    @property
+    def arms(self) -> Mapping[str, ArmResult]: ...
+    @property
+    def baseline(self) -> str: ...
+    @property
+    def direction(self) -> str: ...
+    @property
+    def level(self) -> float: ...
+
+
 @dataclass(frozen=True)
 class View:
     """A comparison with the words for its parts. ``extra`` adds columns to its table."""
 
-    arms: Mapping[str, ArmResult]
-    baseline: str
-    direction: str
-    level: float
+    comparison: Outcome
     title: str = "Comparison"
     arm: str = "arm"
     score: str = "test"
@@ -64,31 +74,31 @@ class View:
 
     def lead(self) -> str:
         """Return the outcome in a sentence or a few."""
-        baseline = self.baseline
+        baseline = self.comparison.baseline
         wording = {"better": f"Better than {baseline}", "worse": f"Worse than {baseline}"}
         wording |= {"no difference shown": f"No difference from {baseline} shown"}
         said = []
         for verdict, words in (wording | {"failed": "Failed"}).items():
-            if names := [name for name, arm in self.arms.items() if arm.verdict == verdict]:
+            if names := [name for name, arm in self.comparison.arms.items() if arm.verdict == verdict]:
                 said.append(f"{words}: {', '.join(names)}.")
         return " ".join(said) or f"Only {baseline} was measured."
 
     def method(self) -> str:
         """Return how sure the verdicts are."""
-        others = len(self.arms) - 1
+        result, others = self.comparison, len(self.comparison.arms) - 1
         widened = f" widened for {others} comparisons" if others > 1 else ""
-        examples = self.arms[self.baseline].examples
-        covered = f" and {examples:,} test examples" if examples else ""
+        baseline = result.arms[result.baseline]
+        covered = f" and {baseline.examples:,} test examples" if baseline.examples else ""
         return (
-            f"{'Lower' if self.direction == 'min' else 'Higher'} is better. Differences from "
-            f"{self.baseline} are paired over {len(self.arms[self.baseline].runs)} seeds{covered}, "
-            f"with {100 * self.level:g}% intervals{widened}. {self.conditions}"
+            f"{'Lower' if result.direction == 'min' else 'Higher'} is better. Differences from "
+            f"{result.baseline} are paired over {len(baseline.runs)} seeds{covered}, with "
+            f"{100 * result.level:g}% intervals{widened}. {self.conditions}"
         ).strip()
 
     def table(self) -> Grid:
         """Return a row for each arm."""
-        rows, tuned = [], any(arm.settings for arm in self.arms.values())
-        for name, arm in self.arms.items():
+        rows, tuned = [], any(arm.settings for arm in self.comparison.arms.values())
+        for name, arm in self.comparison.arms.items():
             row: list[str | Badge] = [name, Badge(arm.verdict, _TONES.get(arm.verdict, ""))]
             if arm.interval is None:
                 row += [""] * (3 + len(self.extra))
@@ -106,8 +116,8 @@ class View:
 
     def warnings(self) -> list[str]:
         """Return a sentence for each thing that weakens a verdict."""
-        found = []
-        for name, arm in self.arms.items():
+        found, baseline = [], self.comparison.baseline
+        for name, arm in self.comparison.arms.items():
             if arm.verdict == "failed":
                 fatal = next(run for run in arm.runs or arm.trials if run.error is not None)
                 found.append(f"{name} failed: {_error(fatal)}")
@@ -121,15 +131,15 @@ class View:
                     f"The best {' and '.join(arm.at_edge)} of {name} lies at the edge of what was "
                     "tried, so a wider search may do better."
                 )
-            if name != self.baseline and _unbounded(arm):
+            if _unbounded(arm):
                 found.append(
-                    f"{name} differs from {self.baseline} by the same on every seed, so nothing "
+                    f"{name} differs from {baseline} by the same on every seed, so nothing "
                     "says how much of that is chance, and there is no verdict. Let the runs depend "
                     "on the seed, or return per_example scores."
                 )
-            if arm.scores and arm.examples < self.arms[self.baseline].examples:
+            if arm.scores and arm.examples < self.comparison.arms[baseline].examples:
                 found.append(
-                    f"Not all runs of {name} scored the same examples as {self.baseline}, so its "
+                    f"Not all runs of {name} scored the same examples as {baseline}, so its "
                     "interval covers only the seeds."
                 )
         return found + list(self.notices)
@@ -143,17 +153,17 @@ class View:
         plots = list[Block]()
         spans = [
             (name, arm.difference, *arm.interval, _TONES[arm.verdict])
-            for name, arm in self.arms.items()
+            for name, arm in self.comparison.arms.items()
             if arm.interval and arm.difference is not None and not _unbounded(arm)
-            if name != self.baseline
+            if name != self.comparison.baseline
         ]
         if spans:
-            better = "← better" if self.direction == "min" else "better →"
-            title = f"Difference in {self.score} from {self.baseline}"
+            better = "← better" if self.comparison.direction == "min" else "better →"
+            title = f"Difference in {self.score} from {self.comparison.baseline}"
             plots.append(Intervals(title, better, spans))
         curves = [
             series
-            for group, (name, arm) in enumerate(self.arms.items())
+            for group, (name, arm) in enumerate(self.comparison.arms.items())
             if arm.scores
             for series in _curves(name, arm.runs, group)
         ]
@@ -162,7 +172,7 @@ class View:
     def tuning(self) -> list[Block]:
         """Return a plot of validation over each numeric setting that was searched."""
         plots: dict[str, list[Series]] = {}
-        for group, (name, arm) in enumerate(self.arms.items()):
+        for group, (name, arm) in enumerate(self.comparison.arms.items()):
             sound = [run for run in arm.trials if run.error is None]
             for setting in arm.settings or {}:
                 pairs = [(run.settings[setting], run.values["validation"]) for run in sound]
@@ -181,7 +191,7 @@ class View:
         """Return every run, folded away."""
         every = [
             (name, stage, run)
-            for name, arm in self.arms.items()
+            for name, arm in self.comparison.arms.items()
             for stage, runs in (("tune", arm.trials), ("measure", arm.runs))
             for run in runs
         ]
@@ -193,7 +203,7 @@ class View:
             for name, stage, run in every
         ]
         header = [self.arm, "stage", "settings", "seed", *names, "time", "error"]
-        total = duration(sum(arm.seconds for arm in self.arms.values()))
+        total = duration(sum(arm.seconds for arm in self.comparison.arms.values()))
         return Grid(header, rows, folded=f"All {len(rows)} runs, {total} in all")
 
 

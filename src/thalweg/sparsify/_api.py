@@ -3,25 +3,28 @@
 import functools
 import logging
 import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy import sparse
 
-from thalweg._checks import check_number
+from thalweg._checks import check_integer, check_number
 from thalweg._io import Source, check_target, packing
+from thalweg._io._room import check_memory
 from thalweg.errors import InputError
 from thalweg.sparsify._files import _open as files
 from thalweg.sparsify._files._format import GraphFile, Options
-from thalweg.sparsify._input import read_matrix
 from thalweg.sparsify._settings import check_options
+from thalweg.sparsify._sources import read_source
 from thalweg.sparsify._sparsifier import GraphSparsifier, HypergraphSparsifier
 
 LOG = logging.getLogger("thalweg.sparsify")
+# Where the search for a size that keeps some clusters begins; and a reduction's bytes for each edge
+# of the budget.
+_FIRST_EPSILON, _BYTES_PER_EDGE = 0.5, 500
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,28 @@ class Sparsified:
     Attributes:
         result: As the sparsifier's ``result()`` gives it.
         labels: What the source calls each node. An edge list's labels are text.
-        sparsifier: For ``error_estimate()``, ``min_cut()`` and the counters.
+        sparsifier: For ``error_estimate()``, ``resolved_clusters()``, ``min_cut()`` and the
+            counters.
     """
 
     result: Any
     labels: Sequence[Any] = field(repr=False)
     sparsifier: Any
     _file: GraphFile | None = field(default=None, repr=False)
+    _restore: Callable[[Any], Any] | None = field(default=None, repr=False)
+
+    def like_source(self) -> Any:
+        """Return the result in the type of the graph that was given.
+
+        An ``edge_index`` comes back as ``(edge_index, edge_weight)``, with both directions. A
+        networkx graph keeps its nodes' attributes, and of its edges' only the weight.
+
+        Raises:
+            ValueError: If the source was a file; see :meth:`save`.
+        """
+        if self._restore is None:
+            raise InputError("The source was a file. Use save(path) to write one like it.")
+        return self._restore(self.result)
 
     def save(
         self,
@@ -90,39 +108,14 @@ def open_source(path: str | os.PathLike[str], encoding: str | None) -> Source:
     return Source(Path(path).expanduser(), encoding, functools.cache(LOG.warning))
 
 
-def _in_memory(source: Any) -> tuple[Sequence[Any], tuple[Any, Any]]:
-    """Return the labels and the edges of a matrix, a hypergraph or a networkx graph."""
-    # Whoever has such a graph has imported networkx.
-    if "networkx" in sys.modules and isinstance(source, sys.modules["networkx"].Graph):
-        numbers = {label: number for number, label in enumerate(source)}
-        edges = list(source.edges(data="weight", default=1))
-        try:
-            weights = np.array([weight for *_, weight in edges], float)
-        except (TypeError, ValueError) as error:
-            raise InputError(f"Each edge's weight must be a number ({error}).") from error
-        pairs = np.array([(numbers[u], numbers[v]) for u, v, _ in edges], int).reshape(-1, 2)
-        if source.is_directed():
-            LOG.warning("The graph is directed, so it stands for (A + A.T) / 2.")
-        return list(numbers), (pairs, weights / 2 if source.is_directed() else weights)
-    if isinstance(source, tuple) and len(source) == 2 and sparse.issparse(source[0]):
-        return range(source[0].shape[-1]), source
-    if not sparse.issparse(source):
-        raise InputError(
-            "source must be a path, a scipy.sparse matrix, (incidence, weights) or a networkx "
-            f"graph, got a {type(source).__name__}."
-        )
-    arrivals, matrix = read_matrix("source", source), sparse.csr_array(source).astype(float)
-    if matrix.nnz and abs(matrix - matrix.T).max() > 1e-6 * matrix.max():
-        LOG.warning("The matrix is not symmetric, so it stands for (A + A.T) / 2.")
-    return range(source.shape[0]), (arrivals.nodes, arrivals.weights)
-
-
 def sparsify(
     source: Any,
     *,
     budget: int | None = None,
     epsilon: float | None = None,
+    clusters: int | None = None,
     window: int | None = None,
+    weight: str | None = "weight",
     format: str | None = None,
     seed: int = 0,
     encoding: str | None = None,
@@ -134,15 +127,22 @@ def sparsify(
 ) -> Sparsified:
     """Sparsify a graph or a hypergraph. A file is streamed, so it may be larger than memory.
 
-    Repeats add up, so a list that has each edge in both directions doubles every weight. Any guess
-    about a file is logged as a warning.
+    In a list of edges repeats add up, so one that has each edge in both directions doubles every
+    weight; an ``edge_index`` is read as a matrix, and does not. Any guess about a file is logged as
+    a warning.
 
     Args:
-        source: A path, a square sparse matrix, a hypergraph's ``(incidence, weights)``, or a
-            networkx graph. If it is directed or not symmetric, it stands for ``(A + A.T) / 2``.
+        source: A path; a square matrix, sparse or dense; an ``edge_index`` or ``(edge_index,
+            edge_weight)`` as in PyG; a data frame of edges; a networkx graph; or a hypergraph's
+            ``(incidence, weights)``. A directed graph stands for ``(A + A.T) / 2``.
         budget: The most edges of the result; at least twice the nodes.
         epsilon: In place of a budget, the error to aim for.
+        clusters: In place of either, the number of clusters that spectral clustering must still
+            find. The size doubles from that of ``epsilon=0.5`` until they are resolved, and each
+            size reads the source again.
         window: Keep only what stands for this many of the last items.
+        weight: The attribute of a networkx graph, or the column of a data frame, that holds the
+            weights. None gives every edge a weight of 1.
         format: ``"snap"``, ``"csv"``, ``"mtx"``, ``"hmetis"`` or ``"hif"``. By default the file's
             name or first line tells.
         seed: The source of all coins.
@@ -156,37 +156,75 @@ def sparsify(
 
     Raises:
         ValueError: If an option is out of range, or the source is faulty. A file's line is named.
+            Also if it would take over half of the edges to keep ``clusters``.
 
     Example:
         >>> small = sparsify(sparse.csr_array(1 - np.eye(100)), epsilon=0.5)
         >>> small.sparsifier.n_seen, small.result.nnz // 2
         (4950, 1600)
     """
+    if clusters is not None:
+        check_integer("clusters", clusters, least=2)
+        if budget is not None or epsilon is not None:
+            raise InputError("clusters chooses the size, so leave out budget and epsilon.")
+        epsilon = _FIRST_EPSILON
     check_options(budget, epsilon, window, seed)
     options = files.read_options(separator, header, columns, decimal)
+    text, memory, kind = None, None, ""
+    if isinstance(source, str | os.PathLike | Source):
+        if weight != "weight":
+            raise InputError("weight is for networkx graphs and data frames. For a file, use columns.")
+        text = source if isinstance(source, Source) else open_source(source, encoding)
+        kind = files.find_format(text, format)
+    elif options != Options() or format is not None or encoding is not None:
+        raise InputError("format, encoding, separator, header, columns and decimal are for files.")
+    else:
+        memory = read_source(source, weight)
+    hyper = memory.hyper if memory else kind in files.HYPER_FORMATS
+    if hyper and clusters is not None:
+        raise InputError("clusters is for graphs. For a hypergraph, give epsilon or budget.")
 
     def report(stage: str, share: float) -> None:
         if on_step is not None:
             on_step({"stage": stage, "done": share})
 
-    batches: Iterable[tuple[Any, Any]]
-    if isinstance(source, str | os.PathLike | Source):
-        text = source if isinstance(source, Source) else open_source(source, encoding)
-        kind = files.find_format(text, format)
-        file = files.open_graph(text, kind, options, functools.partial(report, "labels"))
-        labels, batches = file.labels, file.batches(functools.partial(report, "edges"))
-        hyper, where = kind in files.HYPER_FORMATS, f"{text.path}: "
-    elif options != Options() or format is not None or encoding is not None:
-        raise InputError("format, encoding, separator, header, columns and decimal are for files.")
-    else:
-        labels, whole = _in_memory(source)
-        file, batches, hyper, where = None, [whole], isinstance(source, tuple), ""
-    try:
-        sparsifier = (HypergraphSparsifier if hyper else GraphSparsifier)(
-            len(labels), budget=budget, epsilon=epsilon, window=window, seed=seed
+    def run(budget: int | None, epsilon: float | None) -> Sparsified:
+        batches: Iterable[tuple[Any, Any]]
+        if memory:
+            file, labels, batches = None, memory.labels, [memory.batch]
+        else:
+            file = files.open_graph(cast(Source, text), kind, options, functools.partial(report, "labels"))
+            labels, batches = file.labels, file.batches(functools.partial(report, "edges"))
+        try:
+            sparsifier = (HypergraphSparsifier if hyper else GraphSparsifier)(
+                len(labels), budget=budget, epsilon=epsilon, window=window, seed=seed
+            )
+        except InputError as error:
+            raise InputError(f"{text.path}: {error}" if text else str(error)) from None
+        for batch in batches:
+            sparsifier.update(*batch)
+        restore = memory.restore if memory else None
+        return Sparsified(sparsifier.result(), labels, sparsifier, file, restore)
+
+    done = run(budget, epsilon)
+    while clusters and (budget := _budget_to_try(done.sparsifier, clusters, window)):
+        done = run(budget, None)
+    return done
+
+
+def _budget_to_try(sparsifier: GraphSparsifier, clusters: int, window: int | None) -> int | None:
+    """Return a larger budget, or None if this one keeps the clusters."""
+    if not sparsifier.error_estimate():
+        return None
+    if (resolved := sparsifier.resolved_clusters(most=clusters)) == clusters:
+        return None
+    edges, budget = min(sparsifier.n_seen, window or sparsifier.n_seen), 2 * sparsifier.budget
+    if 2 * budget > edges:
+        raise InputError(
+            f"No sparsifier with at most half of the {edges:,} edges keeps {clusters} clusters: one "
+            f"of {sparsifier.budget:,} resolves {resolved}. The groups are too weakly set apart. "
+            "Use a narrower kernel, or keep each node's heaviest edges instead."
         )
-    except InputError as error:
-        raise InputError(f"{where}{error}") from None
-    for batch in batches:
-        sparsifier.update(*batch)
-    return Sparsified(sparsifier.result(), labels, sparsifier, file)
+    fix = "Use a narrower kernel, or ask for fewer."
+    check_memory(_BYTES_PER_EDGE * budget, f"Keeping {clusters} clusters", fix)
+    return budget

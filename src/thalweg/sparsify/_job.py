@@ -12,6 +12,9 @@ from thalweg.sparsify._api import open_source, sparsify
 from thalweg.sparsify._files._open import HYPER_FORMATS, find_format, format_by_name
 
 
+MOST_CLUSTERS = 20
+
+
 def sparsify_file(
     source: Path,
     target: Path,
@@ -44,6 +47,9 @@ def sparsify_file(
         "edges_out": len(done.result[1]) if hyper else done.result.nnz // 2,
         "error_estimate": sparsifier.error_estimate(),
     }
+    if not hyper:
+        most = max(MOST_CLUSTERS, options["clusters"] or 0)
+        figures["resolved_clusters"] = sparsifier.resolved_clusters(most=most)
     if min_cut:
         value, side = sparsifier.min_cut()
         figures["min_cut"] = {

@@ -8,7 +8,7 @@ import numpy as np
 from thalweg.sparsify._coins import Key, coin, make_key
 from thalweg.sparsify._edges import Edges, span
 from thalweg.sparsify._forest import spanning_forest
-from thalweg.sparsify._machine import loop, part
+from thalweg.sparsify._machine import COLUMNS, loop, part
 from thalweg.sparsify._sketch import leverages, make_sketch
 
 # A bridge scores 1, give or take the sketch's noise. Below this rate that might not be certainty.
@@ -92,9 +92,13 @@ def pivotal_draw(edges: Edges, chances: np.ndarray, degrees: np.ndarray, key: Ke
     return np.flatnonzero(kept[:-1])
 
 
-def reduce_to(edges: Edges, n_nodes: int, count: int, key: Key) -> tuple[Edges, np.ndarray, float]:
-    """Return an unbiased sample of ``count`` edges, the sketch of all, and the rate of the draw."""
+def reduce_to(edges: Edges, n_nodes: int, count: int, key: Key, focus: float = 1.0) -> tuple[Edges, np.ndarray, float]:
+    """Return an unbiased sample of ``count`` edges, the sketch of all, and the rate of the draw.
+
+    ``focus`` multiplies the part of each resistance that the degrees do not explain.
+    """
     sketch = make_sketch(edges, n_nodes, key)
+    sketch[:, :COLUMNS] *= focus**0.5
     scores, degrees = leverages(sketch, edges).clip(1e-200, 1), edges.degrees(n_nodes)
     rate = solve_rate(scores, count)
     if rate >= _SAFE_RATE:

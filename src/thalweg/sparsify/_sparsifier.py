@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import sparse
 
-from thalweg._checks import check_number
+from thalweg._checks import check_integer, check_number
 from thalweg.errors import InputError
+from thalweg.sparsify._clusters import count_clusters
 from thalweg.sparsify._coins import Key, coins, make_key
 from thalweg.sparsify._cut import minimum_cut
 from thalweg.sparsify._edges import Edges
@@ -43,6 +44,7 @@ class Sparsifier:
         self._budget = budget_for(self._n_nodes, budget, epsilon)
         self._store, self._total = self._new_store(self._seed), 0.0
         self._latest: Edges | None = None
+        self._error: float | None = None
         self._held: tuple[Edges, Ratios] | None = None
 
     def _new_store(self, seed: int) -> Store | Window:
@@ -70,6 +72,7 @@ class Sparsifier:
 
     def _add(self, arrivals: Arrivals) -> Self:
         self._total, self._latest = add_weight(self._total, arrivals), None
+        self._error = None
         for batch in arrivals:
             self._store.add(batch)
         return self
@@ -114,6 +117,11 @@ class Sparsifier:
         It is the measured error against what is stored, raised for the error of the store itself.
         It is 0 if the result is the input. It is an estimate, and not a bound.
         """
+        if self._error is None:
+            self._error = self._estimate_error()
+        return self._error
+
+    def _estimate_error(self) -> float:
         stored = self._best_guess()
         error = self._ratios(stored, self._fresh()).error if len(stored) > self._budget else 0.0
         if not stored.variance.any():
@@ -152,7 +160,7 @@ class Sparsifier:
             low, high = saved.array("held_range", float, (2,)).tolist()
             held = saved.edges("held", hyper=self._HYPER), Ratios(low, high)
         self._store, self._seed, self._held, self._latest = store, seed, held, None
-        self._total = float(store.contents()[0].weights.sum())
+        self._total, self._error = float(store.contents()[0].weights.sum()), None
 
 
 class GraphSparsifier(Sparsifier):
@@ -209,6 +217,17 @@ class GraphSparsifier(Sparsifier):
                 learns of the coins only now and then.
         """
         return self._result(hold).adjacency(self._n_nodes)
+
+    def resolved_clusters(self, *, most: int = 20) -> int:
+        """Return how many clusters, up to ``most``, spectral clustering can still find in the result.
+
+        The error is relative to the Laplacian's eigenvalues. Where groups are only weakly set apart,
+        theirs lie so close to the others that it mixes them. This counts the eigenvalues of the
+        normalised adjacency matrix that stand well above the error. 1 means that no split is safe.
+        """
+        check_integer("most", most, least=1)
+        adjacency = self._fresh().adjacency(self._n_nodes)
+        return count_clusters(adjacency, self.error_estimate(), int(most), self._key("clusters"))
 
     def min_cut(self) -> tuple[float, np.ndarray]:
         """Return the exact minimum cut of what is stored: its weight, and a mask of one side.

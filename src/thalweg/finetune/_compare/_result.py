@@ -54,10 +54,7 @@ class OptimizerComparison(Comparison):
 
     def _view(self) -> View:
         return View(
-            self.arms,
-            self.baseline,
-            self.direction,
-            self.level,
+            self,
             title=f"Optimizers for {Path(self.setting['model']).name}",
             arm="optimizer",
             score="held-out loss",
