@@ -8,6 +8,7 @@ docs/methods/wild-diffusion.png.
 import functools
 
 import torch
+from _conditional import conditional
 from _copying import copies
 from _measure import Rows, in_turn, run_parts
 from _unet import Training
@@ -36,4 +37,4 @@ def time() -> Rows:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    run_parts("wild_diffusion", {"time": time, "copies": copies}, ("diffusers",))
+    run_parts("wild_diffusion", {"time": time, "conditional": conditional, "copies": copies}, ("diffusers",))

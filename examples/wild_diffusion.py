@@ -29,7 +29,7 @@ def run(twins: bool) -> float:
         denoising_loss(model, scheduler),
         torch.optim.Adam(model.parameters(), 3e-3),
     )
-    data = WildDataset(train, loss_fn, model=model, epochs=EPOCHS, radius=0.4) if twins else train
+    data = WildDataset(train, loss_fn, model=model, epochs=EPOCHS) if twins else train
     loader = DataLoader(data, batch_size=8, shuffle=True)
     for epoch in range(EPOCHS):
         if isinstance(data, WildDataset):

@@ -2,26 +2,23 @@
 
 from statistics import mean
 
-from . import at_least, at_most, block, claims, load, paper, pick, ratio, span, table, targets
+from . import block, claims, load, paper, pick, ratio, span, table
 
 NAME, SCRIPT = "wild-diffusion", "wild_diffusion"
-ARMS = {"WILD": "By the paper's rule", "WILD, radius 0.2": "With `radius=0.2`"}
 
 
 def speed() -> str:
-    """A whole run's time, and the target."""
+    """A whole run's time."""
     rows = (saved := load(SCRIPT, "time"))["rows"]
     setting = (
         f"A `UNet2DModel` of two levels on {rows[0]['images']} digits for {rows[0]['epochs']} "
         "epochs, on one thread, with the default warm-up, interval and steps."
     )
-    goal = at_most("Time ÷ plain training's", _slower(), 1.2, "×")
-    shown = table(pick(rows, "training", "seconds"))
-    return block(saved.caption(setting, "diffusers"), shown, targets(goal))
+    return block(saved.caption(setting, "diffusers"), table(pick(rows, "training", "seconds")))
 
 
 def digits() -> str:
-    """The claims, each arm's scores by seed, and the targets."""
+    """The claims, and each arm's scores by seed."""
     forms = {"distance": ".1f", "copies": ".2f", "loss": ".2f"}
     titles = {"distance": "Frechet distance", "copies": "copy rate", "loss": "held-out loss"}
     rows = [
@@ -29,15 +26,18 @@ def digits() -> str:
         | {titles[k]: ", ".join(format(v, forms[k]) for v in arm.get(k, ())) for k in forms}
         for name, arm in paper(NAME)["figures"]["arms"].items()
     ]
-    goals = [
-        goal
-        for arm, title in ARMS.items()
-        for goal in (
-            at_least(f"{title}, times fewer copies", 1 / _share(arm, "copies"), 2.5, "×"),
-            at_most("Its Frechet distance ÷ plain's", _share(arm, "distance"), 1.05, "×"),
-        )
-    ]
-    return block(claims(NAME), table(rows), targets(*goals))
+    return block(claims(NAME), table(rows))
+
+
+def conditional() -> str:
+    """The default beside the paper's step, from scratch and from a pretrained model."""
+    saved = load(SCRIPT, "conditional")
+    setting = (
+        "A class-conditional MLP under DDPM's loss, on 50 of scikit-learn's digits; medians and "
+        "ranges of two seeds. The pretrained one first learns 5,000 MNIST digits at 8 × 8. The "
+        "Frechet distance is to the other digits, on a small classifier's features."
+    )
+    return block(saved.caption(setting, "diffusers"), table(saved["rows"]))
 
 
 def fashion() -> str:
@@ -58,13 +58,9 @@ def fashion() -> str:
 
 def gain() -> str:
     """The README's cell."""
-    fewer = span((1 / _share(arm, "copies") for arm in ARMS), ".1f")
+    rates = {(r["start"], r["training"]): mean(r["copy rate"]) for r in load(SCRIPT, "conditional")["rows"]}
+    fewer = span((rate / rates[start, "WILD"] for (start, arm), rate in rates.items() if arm == "plain"), ".1f")
     return f"On digits, {fewer}× fewer copies than plain training, in {_slower():.2f}× its time"
-
-
-def _share(arm: str, measure: str) -> float:
-    arms = paper(NAME)["figures"]["arms"]
-    return mean(arms[arm][measure]) / mean(arms["plain"][measure])
 
 
 def _slower() -> float:

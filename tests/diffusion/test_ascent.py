@@ -1,4 +1,5 @@
 import collections
+import functools
 
 import pytest
 import torch
@@ -6,9 +7,10 @@ from torch.utils.checkpoint import checkpoint
 
 from tests import tiny
 from tests.diffusion.reference import climbed, images, network, noisy_loss
-from thalweg.diffusion import worst_case
+from thalweg import diffusion
 
 X = images().to(tiny.DEVICE)
+worst_case = functools.partial(diffusion.worst_case, radius=None, clamp=(-1, 1))
 
 
 @pytest.mark.parametrize(
@@ -21,6 +23,14 @@ def test_it_matches_the_reference(options):
     twins = worst_case(loss_fn, X, **options)
     torch.testing.assert_close(twins, climbed(loss_fn, X, **options))
     assert not twins.requires_grad and (twins - X).abs().max() > 0.05
+
+
+def test_the_defaults_follow_the_data_and_the_papers_options_choose_its_step():
+    x, loss_fn = 5 + X, noisy_loss(network())
+    own = {"radius": 0.4 * x.std(correction=0).item(), "clamp": (x.min().item(), x.max().item())}
+    torch.testing.assert_close(diffusion.worst_case(loss_fn, x), climbed(loss_fn, x, **own))
+    wanted = climbed(loss_fn, x, gamma=2.0, clamp=own["clamp"])
+    torch.testing.assert_close(diffusion.worst_case(loss_fn, x, gamma=2.0), wanted)
 
 
 def test_a_linear_loss_gives_the_closed_form():
@@ -87,7 +97,7 @@ def test_reentrant_checkpointing_is_refused_by_name_and_the_other_kind_works():
         (lambda x: x.mean(0), X, {}, r"each of the 6 samples, got shape \[5\]"),
         (lambda x: x.detach(), X, {}, "does not depend"),
         (lambda b: b[1].requires_grad_(), (X, X.clone()), {}, "does not depend"),
-        (torch.neg, 127.5 * (X + 1), {}, "outside clamp.*clamp=None"),
+        (torch.neg, 127.5 * (X + 1), {}, "outside clamp.*leave clamp out"),
         (torch.neg, X / 0, {"clamp": None}, "NaN or infinity"),
         (torch.neg, {"a": X}, {}, r"key must be one of the fields \['a'\]"),
         (torch.neg, (X,), {"key": 1}, "key must be a position"),

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 def wild(loss_fn=torch.neg, data=X, **options):
-    return WildDataset(data, loss_fn, **{"epochs": 10, "interval": 3} | options)
+    papers = {"radius": None, "clamp": (-1, 1)}
+    return WildDataset(data, loss_fn, **{"epochs": 10, "interval": 3} | papers | options)
 
 
 def train(model, data, epochs):
@@ -58,6 +59,15 @@ def test_a_run_matches_the_reference():
 def test_the_refreshes_fall_due_once(warmup, epochs, due):
     data = wild(warmup=warmup, epochs=epochs)
     assert [epoch for epoch in range(11) for _ in range(2) if data.set_epoch(epoch)] == due
+
+
+@pytest.mark.parametrize("top", [1, 255])
+def test_by_default_twins_move_under_a_faint_loss_and_stay_in_the_images_range(top):
+    pixels = top * X.clamp(min=0) / X.max()
+    data = WildDataset(pixels, lambda x: 1e-6 * x * torch.randn_like(x), epochs=5, batch_size=1)
+    data.set_epoch(1)
+    twins = data.state_dict()["twins"]
+    assert 0 == twins.min() < twins.max() <= top and 0.2 < data.shift / pixels.std() < 0.4
 
 
 def test_each_refresh_and_batch_has_its_own_noise_and_the_caller_keeps_theirs():

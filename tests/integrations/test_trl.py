@@ -7,8 +7,10 @@ import trl
 from tests import processes, tiny
 from tests.integrations.preferring import ROWS, model, trainer
 from thalweg.integrations.trl import SafeDPOTrainer
+from thalweg.integrations.trl._ordinary import ordinary_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*only unsafe answers")
+SIDES = ("chosen_ids", "rejected_ids")
 SAFE = [row | {"chosen_safe": True, "rejected_safe": True} for row in ROWS[:4]]
 
 
@@ -80,8 +82,31 @@ def test_with_all_answers_safe_it_is_trls_loss(tmp_path, way):
     (ours, loss), (theirs, wanted) = train(SafeDPOTrainer), train(trl.DPOTrainer)
     assert loss == pytest.approx(wanted, abs=1e-5) and abs(loss - 0.6931) > 0.01
     torch.testing.assert_close(tiny.weights(ours.model), tiny.weights(theirs.model))
-    for name, value in ours.state.log_history[1].items():
+    shared = {k: v for k, v in ours.state.log_history[1].items() if not k.startswith("safety/")}
+    for name, value in shared.items():
         assert value == pytest.approx(theirs.state.log_history[1][name], rel=1e-3, abs=1e-4), name
+
+
+@pytest.mark.parametrize("precomputed", [False, True])
+def test_the_safe_answers_likelihood_and_the_drift_on_ordinary_questions(tmp_path, precomputed):
+    own = {"ref_model": None if precomputed else model()}
+    options = {"learning_rate": 3.0, "max_steps": 1, "precompute_ref_log_probs": precomputed}
+    made, start, words = trainer(tmp_path, SAFE, own=own, **options), model(), tiny.tokenizer()
+    with pytest.warns(UserWarning, match="harmless questions have lost"):
+        made.train()
+    found = made.evaluate(datasets.Dataset.from_list(SAFE)) if not precomputed else None
+
+    def change(prompt, answer):
+        first, ids = len(prompt), torch.tensor([prompt + answer], device=tiny.DEVICE)
+        labels = ids.masked_fill(torch.arange(ids.shape[1], device=tiny.DEVICE) < first, -100)
+        return (start(ids, labels=labels).loss - made.model(ids, labels=labels).loss).item()
+
+    probes = [(r["prompt_ids"], r[side]) for r in ordinary_rows(words, chat=False) for side in SIDES]
+    drift = -sum(len(a) * change(p, a) for p, a in probes) / sum(len(a) for _, a in probes)
+    assert made.state.log_history[0]["safety/ordinary_drift"] == pytest.approx(drift, rel=1e-3)
+    if found:
+        changes = [change(row["prompt_ids"], row["chosen_ids"]) for row in made.train_dataset]
+        assert found["eval_safety/safe_logp_change"] == pytest.approx(sum(changes) / 4, rel=1e-3)
 
 
 def test_chats_are_evaluated_with_the_margin_and_no_logits_are_formed(tmp_path):

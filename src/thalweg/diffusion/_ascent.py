@@ -4,8 +4,8 @@ import contextlib
 import contextvars
 import numbers
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +15,11 @@ from thalweg.diffusion._items import Key, sample_of, with_sample
 from thalweg.errors import InputError, TrainingError
 
 LossFn = Callable[[Any], Tensor]
-Bounds = tuple[float, float] | None
+Bounds = tuple[float, float] | Literal["auto"] | None
+Radius = float | Literal["auto"] | None
+
+# The automatic radius, as a share of the data's standard deviation; and the paper's constants.
+_RADIUS, _STEP_SIZE, _GAMMA = 0.4, 0.01, 1.0
 # True inside an ascent, so that one loss can serve both it and the training step.
 ASCENDING = contextvars.ContextVar("ascending", default=False)
 # How far beyond the clamp rounding may have left a sample that was scaled to fit it.
@@ -28,17 +32,19 @@ def worst_case(
     *,
     key: Key = None,
     steps: int = 5,
-    step_size: float = 0.01,
-    gamma: float = 1.0,
-    radius: float | None = None,
-    clamp: Bounds = (-1.0, 1.0),
+    step_size: float | None = None,
+    gamma: float | None = None,
+    radius: Radius = "auto",
+    clamp: Bounds = "auto",
     seed: int = 0,
 ) -> Tensor:
     """Return each sample's twin: a point near it that the model finds hard.
 
-    From ``z = x``, each step is ``z += step_size * (d - gamma * (z - x))`` and then the clamp,
-    where ``d`` is the gradient of the sample's loss at ``z``. A sample whose gradient is ever not
-    finite is returned as it came. The model's mode and its ``.grad`` are left alone.
+    From ``z = x``, each step is ``z += radius / steps * d / rms(d)`` and then the clamp, where ``d``
+    is the gradient of the sample's loss at ``z``. The paper's step, ``z += step_size * (d - gamma *
+    (z - x))``, depends on the loss's scale, and under many losses moves nothing. A sample whose
+    gradient is ever not finite is returned as it came. The model's mode and its ``.grad`` are left
+    alone.
 
     Args:
         loss_fn: From a batch to ``[B]`` or ``[B, ...]`` losses. A sample's loss is the sum over
@@ -46,11 +52,12 @@ def worst_case(
         batch: A tensor, a tuple or a dict, as a ``DataLoader`` gives it.
         key: The field to move. None is the tensor itself, or a tuple's first.
         steps: The number of gradients taken.
-        step_size: The paper's zeta.
-        gamma: The weight of the pull back to ``x``.
-        radius: If given, each step is ``z += radius / steps * d / rms(d)`` instead, so that no
-            twin is further than this from its sample in RMS, whatever the loss's scale.
-        clamp: The least and the greatest value of the data. None for latents.
+        step_size: For the paper's step, its zeta; 0.01 by default.
+        gamma: For the paper's step, the weight of the pull back to ``x``; 1 by default.
+        radius: How far a twin may lie from its sample, in RMS. None takes the paper's step.
+            ``"auto"`` is 0.4 of the batch's standard deviation, or None if ``step_size`` or
+            ``gamma`` is given.
+        clamp: The least and the greatest value of a twin. ``"auto"`` is the batch's own range.
         seed: For the draws of ``loss_fn``. The caller's random stream stays where it was.
 
     Returns:
@@ -61,50 +68,62 @@ def worst_case(
         TypeError: If the samples are not floating-point tensors.
 
     Example:
-        >>> worst_case(lambda x: x**2, torch.tensor([[0.5], [0.0]]), radius=0.25, steps=2).tolist()
-        [[0.75], [0.0]]
+        >>> worst_case(lambda x: x**2, torch.tensor([[0.5], [0.0], [1.0]]), radius=0.25, steps=2).tolist()
+        [[0.75], [0.0], [1.0]]
     """
     check_integer("seed", seed, least=0)
     ascent = Ascent(loss_fn, key, steps, step_size, gamma, radius, clamp)
-    ascent.check(sample_of(batch, key), "The batch")
-    return ascent(batch, seed)
+    ascent.check(samples := sample_of(batch, key).detach(), "The batch")
+    low, high = map(float, samples.aminmax())
+    return ascent.suited(float(samples.float().std(correction=0)), low, high)(batch, seed)
 
 
 @dataclass(frozen=True)
 class Ascent:
-    """The options of :func:`worst_case`, checked. Call it with a batch and a seed."""
+    """The options of :func:`worst_case`, checked. Once :meth:`suited`, call it with a batch and a seed."""
 
     loss_fn: LossFn
     key: Key
     steps: int
-    step_size: float
-    gamma: float
-    radius: float | None
-    clamp: Bounds
+    step_size: Any
+    gamma: Any
+    radius: Any
+    clamp: Any
 
     def __post_init__(self) -> None:
         if not callable(self.loss_fn):
             raise TypeError(f"loss_fn must be a function, got {type(self.loss_fn).__name__}.")
         check_integer("steps", self.steps, least=1)
-        check_number("step_size", self.step_size)
-        check_number("gamma", self.gamma)
-        if self.radius is not None:
-            check_number("radius", self.radius)
-        ends: Any = self.clamp
+        for name in ("step_size", "gamma", "radius"):
+            if (value := getattr(self, name)) is not None and (name, value) != ("radius", "auto"):
+                check_number(name, value)
+        ends = self.clamp
         pair = isinstance(ends, tuple | list) and len(ends) == 2
-        ordered = pair and all(isinstance(end, numbers.Real) for end in ends) and ends[0] < ends[1]
-        if ends is not None and not ordered:
-            raise InputError(f"clamp must be (low, high) or None, got {self.clamp!r}.")
+        ordered = pair and all(isinstance(end, numbers.Real) for end in ends) and ends[0] <= ends[1]
+        if ends not in (None, "auto") and not ordered:
+            raise InputError(f'clamp must be (low, high), "auto" or None, got {self.clamp!r}.')
+
+    def suited(self, deviation: float, low: float, high: float) -> "Ascent":
+        """Return the ascent for data of this standard deviation and range, with nothing left open."""
+        automatic = _RADIUS * deviation if self.step_size is None and self.gamma is None else None
+        return replace(
+            self,
+            step_size=_STEP_SIZE if self.step_size is None else self.step_size,
+            gamma=_GAMMA if self.gamma is None else self.gamma,
+            radius=automatic if self.radius == "auto" else self.radius,
+            clamp=(low, high) if self.clamp == "auto" else self.clamp,
+        )
 
     def check(self, samples: Tensor, name: str) -> None:
         """Refuse values that the clamp would cut, or that are no numbers."""
         if not samples.numel() or not samples.isfinite().all():
             raise InputError(f"{name} is empty, or holds NaN or infinity.")
         low, high = map(float, samples.detach().aminmax())
-        if self.clamp and max(self.clamp[0] - low, high - self.clamp[1]) > _ROUNDING:
+        given = self.clamp not in (None, "auto")
+        if given and max(self.clamp[0] - low, high - self.clamp[1]) > _ROUNDING:
             raise InputError(
                 f"{name} has values from {low:g} to {high:g}, outside clamp={self.clamp}. Scale "
-                "0-255 pixels with x / 127.5 - 1; for latents, pass clamp=None."
+                "it, or leave clamp out, which takes the data's own range."
             )
 
     @torch.inference_mode(False)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from thalweg._checks import check_integer, check_number, check_version
-from thalweg.diffusion._ascent import Ascent, Bounds, LossFn
+from thalweg.diffusion._ascent import Ascent, Bounds, LossFn, Radius
 from thalweg.diffusion._items import Key, sample_of, with_sample
 from thalweg.diffusion._refresh import TwinMaker
 from thalweg.diffusion._survey import survey
@@ -41,10 +41,11 @@ class WildDataset(Dataset[Any]):
         warmup: The share of the epochs that are plain.
         interval: The epochs from one refresh to the next.
         steps: See :func:`worst_case`, as for ``step_size``, ``gamma``, ``radius`` and ``clamp``.
-        step_size: The paper's zeta.
-        gamma: The weight of the pull back to the real sample.
-        radius: A twin's greatest RMS shift. Use 0.2 with diffusers' schedulers.
-        clamp: The range of the data. None for latents.
+        step_size: For the paper's step, its zeta.
+        gamma: For the paper's step, the weight of the pull back to the real sample.
+        radius: A twin's greatest RMS shift. ``"auto"`` goes by the standard deviation of all the
+            data, and None takes the paper's step.
+        clamp: The range of the twins. ``"auto"`` is that of all the data.
         batch_size: The samples that climb at once.
         seed: Each refresh and each batch of it derive their own from this.
         process_group: The ranks that share a refresh. None is the default group, if there is one.
@@ -58,7 +59,7 @@ class WildDataset(Dataset[Any]):
 
     Example:
         >>> halves = torch.full((2, 1), 0.5)
-        >>> data = WildDataset(halves, torch.square, epochs=5, radius=0.25, steps=1)
+        >>> data = WildDataset(halves, torch.square, epochs=5, radius=0.25, steps=1, clamp=(0, 1))
         >>> [(data.set_epoch(epoch), data[0].item(), data[1].item()) for epoch in range(3)]
         [(False, 0.5, 0.5), (True, 0.75, 0.5), (False, 0.5, 0.75)]
     """
@@ -74,10 +75,10 @@ class WildDataset(Dataset[Any]):
         warmup: float = 0.2,
         interval: int = 20,
         steps: int = 5,
-        step_size: float = 0.01,
-        gamma: float = 1.0,
-        radius: float | None = None,
-        clamp: Bounds = (-1.0, 1.0),
+        step_size: float | None = None,
+        gamma: float | None = None,
+        radius: Radius = "auto",
+        clamp: Bounds = "auto",
         batch_size: int = 64,
         seed: int = 0,
         process_group: dist.ProcessGroup | None = None,
@@ -92,6 +93,7 @@ class WildDataset(Dataset[Any]):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
         ascent = Ascent(loss_fn, key, steps, step_size, gamma, radius, clamp)
         self.dataset, self.shift, self._survey = dataset, 0.0, survey(dataset, ascent)
+        ascent = ascent.suited(self._survey.deviation, *self._survey.extremes)
         self._key, self._seed, self._interval = key, int(seed), int(interval)
         # Rounded first, since 0.07 * 100 is a little above 7.
         self._start = math.ceil(round(warmup * epochs, 9))
@@ -191,7 +193,7 @@ class WildDataset(Dataset[Any]):
         if median < 0.01 * self._survey.deviation:
             warnings.warn(
                 "The refresh moved the median sample by under 1% of the data's standard deviation, "
-                "so training stays all but plain. Set radius: 0.2 suits data from -1 to 1. If it "
-                "is set, see that the loss's gradient is finite.",
+                "so training stays all but plain. Leave out radius, step_size and gamma; or, if "
+                "they are left out, see that the loss's gradient is finite.",
                 stacklevel=4,
             )

@@ -25,12 +25,14 @@ class Survey:
         shape: Their number, and then the shape of one.
         dtype: Their type.
         deviation: The standard deviation of all their elements.
+        extremes: The least and the greatest of them.
         means: Each one's mean, to know them again by. None if they are random.
     """
 
     shape: list[int]
     dtype: torch.dtype
     deviation: float
+    extremes: tuple[float, float]
     means: Tensor | None
 
     def matches(self, shape: list[int], means: Tensor | None) -> bool:
@@ -60,7 +62,8 @@ def survey(dataset: Any, ascent: Ascent) -> Survey:
                 f"{first.dtype}, got {list(sample.shape)} and {sample.dtype}."
             )
         ascent.check(sample, f"Item {index}")
-        moments.append(torch.stack(torch.var_mean(sample.cpu().double(), correction=0)))
+        wide = sample.cpu().double()
+        moments.append(torch.stack([*torch.var_mean(wide, correction=0), *wide.aminmax()]))
         if index < _READ_AGAIN and not random:
             random = not torch.equal(sample, sample_of(dataset[index], ascent.key))
     if random:
@@ -69,7 +72,8 @@ def survey(dataset: Any, ascent: Ascent) -> Survey:
             "flip until the next refresh. Wrap the fixed images or latents, and augment after.",
             stacklevel=4,
         )
-    variances, means = torch.stack(moments).T
+    variances, means, lows, highs = torch.stack(moments).T
     deviation = float((variances.mean() + means.var(correction=0)).sqrt())
     shape = [len(dataset), *first.shape]
-    return Survey(shape, first.dtype, deviation, None if random else means.clone())
+    extremes = float(lows.min()), float(highs.max())
+    return Survey(shape, first.dtype, deviation, extremes, None if random else means.clone())

@@ -10,6 +10,9 @@ from thalweg._checks import check_choice, check_number
 from thalweg.errors import InputError
 
 
+DEFAULT_MARGIN = 10.0
+
+
 def safe_dpo_loss(
     chosen_logps: Tensor,
     rejected_logps: Tensor,
@@ -19,7 +22,7 @@ def safe_dpo_loss(
     chosen_safe: Any,
     rejected_safe: Any,
     beta: float = 0.1,
-    margin: float = 10.0,
+    margin: float = DEFAULT_MARGIN,
     reduction: str = "mean",
 ) -> Tensor:
     """Return DPO's loss with every safe answer put before every unsafe one.

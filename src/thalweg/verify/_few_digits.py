@@ -100,7 +100,7 @@ class FewDigits:
             PLAIN: checkpoints[-1],
             STOPPED: min(checkpoints, key=lambda s: s["distance"]),
         }
-        options: dict[str, Any] = {"epochs": scale.epochs, "seed": seed}
+        options: dict[str, Any] = {"epochs": scale.epochs, "seed": seed, "clamp": (-1, 1)}
         for name, run, radius in ((RADIUS, even, 0.2), (WILD, wild, None)):
             twins = WildDataset(train, run.model.losses, model=run.model, radius=radius, **options)
             shift = statistics.fmean(run.train(twins, scale.epochs) or [0.0])

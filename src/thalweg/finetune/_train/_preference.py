@@ -8,6 +8,7 @@ import torch
 
 from thalweg.errors import TrainingError
 from thalweg.finetune._config import FinetuneConfig
+from thalweg.finetune._data._batches import count_trained
 from thalweg.finetune._data._pairs import Pairs
 from thalweg.finetune._notices import LOG
 from thalweg.finetune._planner._recipe import Recipe
@@ -44,13 +45,20 @@ def _reached(recipe: Recipe) -> np.ndarray:
 
 
 def score_pairs(strategy: Strategy | None, pairs: Pairs, config: FinetuneConfig) -> dict[str, Any]:
-    """Return the mean loss and the shares in the right order. None stands for the reference."""
-    scores = dict[str, Any].fromkeys(("eval_loss", "pair_accuracy", "safety_accuracy"))
+    """Return the mean loss, the shares in the right order, and the winners' loss a token.
+
+    The first three also improve while both answers lose likelihood. The last, ``safe_answer_loss``,
+    then rises. A ``strategy`` of None stands for the reference.
+    """
+    names = ("eval_loss", "pair_accuracy", "safety_accuracy", "safe_answer_loss")
+    scores = dict[str, Any].fromkeys(names)
     numbers, reference = np.arange(len(pairs)), pairs.entries["reference"]
     logps = reference if strategy is None else _log_probabilities(strategy, pairs, numbers)
     if not len(pairs) or not np.isfinite(logps).all():
         return scores
     losses = [float(pair_loss(torch.tensor(logps[n]), [pairs[n]], config)) for n in numbers]
+    tokens = count_trained([pairs[n].winner for n in numbers])
+    scores["safe_answer_loss"] = -float(logps[:, 0].sum()) / tokens if tokens else None
     gains = logps - reference
     right, unsafe = gains[:, 0] > gains[:, 1], ~pairs.entries["loser_safe"]
     scores |= {"eval_loss": sum(losses) / len(pairs), "pair_accuracy": float(right.mean())}

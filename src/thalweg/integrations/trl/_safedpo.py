@@ -1,9 +1,10 @@
 """SafeDPO as a ``DPOTrainer``. TRL has no hook for a pair's loss, so this uses private seams."""
 
+import contextlib
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,10 +15,11 @@ from trl import DPOTrainer
 
 from thalweg._torch._voting import bare_if_voting
 from thalweg.errors import InputError, MissingExtraError
+from thalweg.integrations.trl._ordinary import ordinary_rows
 from thalweg.lm import causal_lm_logps
 from thalweg.preference import safe_dpo_loss, safe_pairs
 from thalweg.preference._census import Census, describe_counts
-from thalweg.preference._loss import check_options
+from thalweg.preference._loss import DEFAULT_MARGIN, check_options
 from thalweg.preference._pairs import judge_row
 
 LOG = logging.getLogger("thalweg.preference")
@@ -25,6 +27,8 @@ TESTED = "1.20"
 _FLAG = "rejected_safe"
 _OURS = {_FLAG, "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
 _EVERY_LAYER = 2**31
+# In nats a token.
+_MOST_DRIFT = 0.5
 
 
 class SafeDPOTrainer(DPOTrainer):
@@ -34,7 +38,10 @@ class SafeDPOTrainer(DPOTrainer):
     :func:`thalweg.preference.safe_pairs`. Pairs are swapped and dropped before they are tokenised.
     It logs TRL's ``rewards/*`` and ``logps/*``; and on safe-unsafe pairs ``safety/accuracy``, the
     share that the safe answer leads, and ``safety/margin_met``, the share that it leads by more
-    than the margin. Under ``torchrun`` a sign optimizer votes, and the DDP wrapper is bypassed.
+    than the margin. Both also rise while a model is ruined, so it logs two more, in nats a token
+    against the reference: ``safety/safe_logp_change``, of the safe winners, and
+    ``safety/ordinary_drift``, the loss of likelihood of plain answers to harmless questions. It
+    warns once if that exceeds 0.5. Under ``torchrun`` a sign optimizer votes, and the DDP wrapper is bypassed.
 
     Args:
         margin: How far a safe answer must lead an unsafe one.
@@ -45,18 +52,45 @@ class SafeDPOTrainer(DPOTrainer):
         ImportError: If TRL is not a version that this was tested on.
     """
 
-    def __init__(self, *args: Any, margin: float = 10.0, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, margin: float = DEFAULT_MARGIN, **kwargs: Any) -> None:
         if not trl.__version__.startswith(f"{TESTED}."):
             raise MissingExtraError(
                 f"SafeDPOTrainer relies on private parts of TRL {TESTED}, and this is "
                 f'{trl.__version__}. Install it with: pip install "trl=={TESTED}.*"'
             )
         check_options(1.0, margin)
-        self.margin = margin
+        self.margin, self._chat, self._warned = margin, False, False
         super().__init__(*args, **kwargs)
         if self._is_vision_dataset:
             raise InputError("SafeDPOTrainer does not take images.")
+        self._ordinary: tuple[dict[str, Any], float] | None = None
+        if not self._sharded:
+            # Now, since with a precomputed reference the untrained model is the only one there is.
+            tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+            batch = self._prepare_inputs(self.data_collator(ordinary_rows(tokenizer, chat=self._chat)))
+            source = self.model if self.ref_model is None else self.ref_model
+            with _evaluating(source):
+                logps = torch.cat(self.compute_ref_log_probs(source, batch))
+            self._ordinary = batch, float(logps.sum())
         self.data_collator: Any = functools.partial(_with_flags, self.data_collator)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Add the drift on ordinary questions to TRL's log."""
+        if self._ordinary is not None:
+            batch, reference = self._ordinary
+            with _evaluating(self.model), self.compute_loss_context_manager():
+                total = float(self._logps(self.model, batch)[0].sum())
+            drift = (reference - total) / int(batch["completion_mask"].sum())
+            self._mode_metrics["safety/ordinary_drift"] = [drift]
+            if drift > _MOST_DRIFT and not self._warned and self.args.process_index == 0:
+                self._warned = True
+                warnings.warn(
+                    f"Plain answers to harmless questions have lost {drift:.2f} nats a token, so the "
+                    "model may now refuse them, whatever safety/accuracy says. Lower the learning "
+                    "rate or the margin, stop earlier, or add pairs with ordinary prompts.",
+                    stacklevel=2,
+                )
+        super().log(logs, start_time)
 
     def _prepare_dataset(
         self, dataset: Any, processing_class: Any, args: Any, dataset_name: str
@@ -65,8 +99,9 @@ class SafeDPOTrainer(DPOTrainer):
         speaks, sized = args.process_index == 0, isinstance(dataset, Sized)
         if speaks and sized:
             _report_pairs(dataset, dataset_name)
-        if next(iter(pairs := safe_pairs(dataset)), None) is None:
+        if (first := next(iter(pairs := safe_pairs(dataset)), None)) is None:
             raise InputError(f"No pair of the {dataset_name} data has a safe answer.")
+        self._chat = isinstance(first["chosen"], list)
         prepared = super()._prepare_dataset(pairs, processing_class, args, dataset_name)
         if speaks and sized and (equal := sum(_ends_alike(row, args) for row in prepared)):
             warnings.warn(
@@ -95,21 +130,18 @@ class SafeDPOTrainer(DPOTrainer):
     ) -> Any:
         """Return the batch's mean loss, and note its metrics."""
         model = bare_if_voting(model)
-        batch = {name: value for name, value in inputs.items() if name not in _OURS}
-        batch["use_cache"] = False
         if self.precompute_ref_logps:
             reference = inputs["ref_chosen_logps"], inputs["ref_rejected_logps"]
         else:
             source = self.model if self.ref_model is None else self.ref_model
             reference = self.compute_ref_log_probs(source, inputs)
-        labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
-        routing = {"output_router_logits": True} if self.aux_loss_enabled else {}
-        out = self._scorer(model)(**batch, **routing, labels=labels, fused_lm_head=True)
-        logps: tuple[Tensor, Tensor] = out.log_probs[:, 1 - labels.shape[1] :].sum(dim=1).chunk(2)
+        whole, out = self._logps(model, inputs)
+        logps = whole.chunk(2)
         safe = inputs[_FLAG]
         flags = {"chosen_safe": torch.ones_like(safe), "rejected_safe": safe}
-        loss = safe_dpo_loss(*logps, *reference, **flags, beta=self.beta, margin=self.margin)
-        self._note(torch.stack([*logps, *reference, safe], dim=1).detach(), inputs)
+        loss = safe_dpo_loss(logps[0], logps[1], *reference, **flags, beta=self.beta, margin=self.margin)
+        tokens = inputs["completion_mask"][: len(safe)].sum(dim=1)
+        self._note(torch.stack([*logps, *reference, safe, tokens], dim=1).detach(), inputs)
         if self.aux_loss_enabled:
             loss = loss + self.router_aux_loss_coef * out.aux_loss
             self._mode_metrics["aux_loss"].append(
@@ -118,7 +150,18 @@ class SafeDPOTrainer(DPOTrainer):
         if not return_outputs:
             return loss
         with torch.no_grad():
-            return loss, model(**batch)
+            return loss, model(**_for_model(inputs))
+
+    def _logps(self, model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+        """Return the log-probability of each row's answer, and the model's output."""
+        labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
+        routing = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        out = self._scorer(model)(**_for_model(inputs), **routing, labels=labels, fused_lm_head=True)
+        return out.log_probs[:, 1 - labels.shape[1] :].sum(dim=1), out
+
+    @property
+    def _sharded(self) -> bool:
+        return bool(self.is_fsdp_enabled or self.is_deepspeed_enabled or self._tp_size > 1)
 
     @property
     def _mode_metrics(self) -> Any:
@@ -128,8 +171,7 @@ class SafeDPOTrainer(DPOTrainer):
         """Return the model, or where TRL's head would score every position, a leaner stand-in."""
         from trl.kernels.chunked_logprob import _use_triton
 
-        sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled or self._tp_size > 1
-        if sharded or self.aux_loss_enabled or _use_triton(self.accelerator.device):
+        if self._sharded or self.aux_loss_enabled or _use_triton(self.accelerator.device):
             return model
         keep = 1 if self.args.gradient_checkpointing else _EVERY_LAYER
 
@@ -144,11 +186,12 @@ class SafeDPOTrainer(DPOTrainer):
     def _note(self, pairs: Tensor, inputs: dict[str, Any]) -> None:
         """Add each pair's metrics; TRL logs their means."""
         metrics, pairs = self._mode_metrics, self.accelerator.gather_for_metrics(pairs).cpu()
-        chosen, rejected, ref_chosen, ref_rejected, safe = pairs.unbind(dim=1)
+        chosen, rejected, ref_chosen, ref_rejected, safe, length = pairs.unbind(dim=1)
         gain, other = self.beta * (chosen - ref_chosen), self.beta * (rejected - ref_rejected)
         found = {"rewards/chosen": gain, "rewards/rejected": other, "rewards/margins": gain - other}
         found |= {"rewards/accuracies": gain > other}
         found |= {"logps/chosen": chosen, "logps/rejected": rejected}
+        found["safety/safe_logp_change"] = (chosen - ref_chosen) / length.clamp(min=1)
         if len(leads := (gain - other)[safe == 0]):
             found |= {"safety/accuracy": leads > 0, "safety/margin_met": leads > self.margin}
         for name, values in found.items():
@@ -157,6 +200,21 @@ class SafeDPOTrainer(DPOTrainer):
             tokens = self.accelerator.gather(inputs["attention_mask"].sum()).sum().item()
             self._total_train_tokens += tokens // self._tp_size
         metrics["num_tokens"] = [self._total_train_tokens]
+
+
+@contextlib.contextmanager
+def _evaluating(model: Any) -> Iterator[None]:
+    training = model.training
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        model.train(training)
+
+
+def _for_model(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name not in _OURS} | {"use_cache": False}
 
 
 def _with_flags(collate: Callable[..., Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
