@@ -24,7 +24,7 @@ def loss(p: dict[str, Tensor], idx: Tensor) -> Tensor:
 
 params = {"w": X.new_zeros(30)} | {name: X.new_zeros(()) for name in "abq"}
 solver = ReshuffleRomberg.from_loss(
-    loss, params, len(X), maximize=["q"], lr=0.08, batch_size=32, burn_in=120, trace=True
+    loss, params, len(X), maximize=["q"], lr=0.08, batch_size=32, trace=True
 )
 before = 1 - roc_auc_score(y_test, X_test @ solver.estimate()["w"])
 w = solver.run(280).estimate()["w"]

@@ -264,3 +264,14 @@ def test_under_the_lean_loss_and_a_sign_optimizer_the_audit_moves_nothing():
         return tiny.weights(net)
 
     assert not tiny.moved(train_after(audits=True), train_after(audits=False))
+
+
+@pytest.mark.parametrize(("shape", "words"), [((8, 64), "2-D inputs"), ((8, 6, 64), "max_ratio")])
+def test_a_run_that_compresses_nothing_raises_after_its_first_calibration(shape, words):
+    net = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+    optimizer, handle = torch.optim.SGD(net.parameters(), 0.1), instant(net, calibration_steps=2)
+    with pytest.raises(ValueError, match=f"compresses nothing.*{words}"):
+        for _ in range(4):
+            net(torch.randn(shape)).square().mean().backward()
+            optimizer.step()
+    assert handle.state_dict()["steps"] == 3

@@ -109,8 +109,36 @@ def test_intervals_cover_and_only_a_short_burn_in_warns():
             covered += ((low.cpu().numpy() <= SADDLE) & (high.cpu().numpy() >= SADDLE)).tolist()
     assert np.mean(covered) >= 0.9
     for lr, call in itertools.product((0.1, 1e-4), ("estimate", "interval")):
-        with pytest.warns(RuntimeWarning, match="Raise burn_in"):
-            getattr(solver(lr=lr).run(160), call)()
+        with pytest.warns(RuntimeWarning, match="raise burn_in"):
+            getattr(solver(lr=lr, burn_in=0).run(160), call)()
+
+
+@pytest.mark.parametrize("most", [1, 2**25])
+def test_the_automatic_burn_in_leaves_the_transient_out_and_resumes(most, monkeypatch):
+    monkeypatch.setattr(_blocks, "_MOST_NUMBERS", most)
+    auto, resumed = solver().run(333), solver()
+    assert 100 < auto.burn_in < 260
+    given = solver(burn_in=auto.burn_in).run(333)
+    close(auto.estimate(), given.estimate().cpu())
+    errors = [np.abs(one.estimate().cpu().numpy() - SADDLE).max() for one in (auto, solver(burn_in=0).run(333))]
+    assert errors[0] < errors[1] / 20
+    resumed.load_state_dict(solver().run(100).state_dict())
+    assert all(map(torch.equal, resumed.run(233).interval(), auto.interval()))
+
+
+def test_chains_in_two_basins_are_not_extrapolated():
+    def two_wells(x, idx):
+        return x**3 - x + 0.05 * (B[idx, 0] - B[:, 0].mean()).mean()
+
+    # The longer step jumps the barrier at once.
+    parted = ReshuffleRomberg(two_wells, 3 * START[:1], N, lr=0.08).run(60)
+    assert parted.chains.flatten().tolist() == pytest.approx([1, -1], abs=0.05)
+    with pytest.warns(RuntimeWarning, match="have parted"):
+        assert parted.estimate().item() == pytest.approx(1, abs=0.01)
+    with pytest.raises(RuntimeError, match="have parted"):
+        parted.interval()
+    low, high = ReshuffleRomberg(two_wells, 3 * START[:1], N, lr=0.02).run(200).interval()
+    assert low < 1 < high
 
 
 def noisy(x, idx):
@@ -132,12 +160,19 @@ def test_resuming_is_exact_and_the_global_generator_is_left_alone(monkeypatch):
     assert not torch.equal(whole.chains, solver(noisy, **options).run(150).chains)
     with pytest.raises(ValueError, match=r"lr=0\.03, and this solver has 0\.01"):
         solver(lr=0.01, **options).load_state_dict(state)
-    with pytest.raises(ValueError, match="version 2"):
-        resumed.load_state_dict(state | {"version": 2})
+    with pytest.raises(ValueError, match="version 3"):
+        resumed.load_state_dict(state | {"version": 3})
 
 
-def test_a_state_of_version_1_carries_on():
-    resumed = solver(burn_in=5)
+def test_a_state_of_version_2_carries_on():
+    resumed = solver()
+    resumed.load_state_dict(torch.load(ROOT / "tests/formats/v2/minmax.pt", weights_only=True))
+    close(resumed.run(15).estimate(), solver().run(25).estimate().cpu())
+
+
+@pytest.mark.parametrize("burn_in", [5, "auto"])
+def test_a_state_of_version_1_carries_on(burn_in):
+    resumed = solver(burn_in=burn_in)
     resumed.load_state_dict(torch.load(ROOT / "tests/formats/v1/minmax.pt", weights_only=True))
     close(resumed.run(15).estimate(), ([2, -1] @ end_points(25, 2, "reshuffle", 0))[5:].mean(0))
 

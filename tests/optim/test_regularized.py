@@ -16,7 +16,7 @@ from tests import tiny
 from tests.optim.nets import Clicks, assert_same, click_steps, ids_of, seeded
 from tests.optim.reference import Regularized
 from thalweg.optim import AdagradAR, AdamAR
-from thalweg.optim._row_rule import log_decay, owed
+from thalweg.optim._row_rule import log_decay, owed, split_logs
 
 KINDS = pytest.mark.parametrize("kind", [AdamAR, AdagradAR])
 PATHS = pytest.mark.parametrize("compiled", [True, False])
@@ -51,6 +51,7 @@ def test_it_matches_the_eager_rule_under_a_changing_alpha(kind, compiled, mode):
     slow = [
         Regularized(p, adam=kind is AdamAR, start=sum(start.values())) for p in twin.parameters()
     ]
+    view = model.bag.weight.detach()
     if mode == "attached":
         optimizer.attach(model)
     for step, alpha in enumerate([0.01] * 9 + [0] * 3 + [0.04] * 4 + [0.3] * 8):
@@ -67,7 +68,7 @@ def test_it_matches_the_eager_rule_under_a_changing_alpha(kind, compiled, mode):
         if step % 7 == 0:
             with torch.inference_mode():
                 torch.testing.assert_close(model(ids_of(-step) + 1), twin(ids_of(-step) + 1))
-    assert torch.allclose(model.bag.weight, twin.bag.weight) == (mode != "attached")
+    assert torch.allclose(view, twin.bag.weight) == (mode != "attached")
     optimizer.flush()
     assert_same(model, twin)
     assert optimizer.state[model.table.weight]["last_touch"].tolist() == slow[0].s
@@ -97,8 +98,10 @@ def test_in_float32_the_compiled_loop_equals_plain_torch():
 def test_the_table_of_logarithms_gives_the_product(alpha, counters):
     touched, applied, step = counters
     product = math.prod(1 - min(1, alpha * (k - touched - 1)) for k in range(applied + 1, step + 1))
-    found = owed(log_decay(alpha, step + 1), torch.tensor([touched]), torch.tensor([applied]), step)
-    assert found.item() == pytest.approx(product, rel=1e-9, abs=1e-300)
+    logs, counters = log_decay(alpha, step + 1), (torch.tensor([touched]), torch.tensor([applied]))
+    wide, narrow = (owed(split_logs(logs, t), *counters, step) for t in (torch.double, torch.float))
+    assert wide.item() == pytest.approx(product, rel=1e-9, abs=1e-300)
+    assert narrow.dtype == torch.float and narrow.item() == pytest.approx(product, abs=2e-7)
 
 
 @PATHS
@@ -173,9 +176,35 @@ def test_in_16_bits_decay_below_the_spacing_is_not_lost(dtype, attach):
 def test_idle_rows_fall_to_a_hundredth_in_three_over_root_alpha_steps():
     table = ones(2)
     touch(table, optimizer := AdamAR(table.parameters(), alpha=1e-3).attach(table), *[[0]] * 95)
-    assert table.weight[1] == 1
-    optimizer.flush()
+    assert optimizer.state[table.weight]["step"] == 95
     assert table.weight[1].item() == pytest.approx(0.01, rel=0.1)
+
+
+def saved_alone(weight):
+    torch.save(weight, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        saved_alone,
+        copy.deepcopy,
+        lambda weight: weight.data,
+        lambda weight: torch.tensor(weight.detach().cpu().numpy(), device=weight.device),
+        lambda weight: torch._foreach_mul([weight], 2.0)[0],
+        lambda weight: nn.functional.embedding(torch.arange(14, device=weight.device), weight),
+    ],
+)
+def test_the_weight_is_right_however_it_is_saved_or_read_and_training_pays_nothing(read):
+    (model, optimizer), (eager, _) = trained(), trained(attach=False)
+    model(ids_of(0)).backward()
+    optimizer.zero_grad()
+    weight = dict(model.named_parameters())["bag.weight"]
+    assert (weight.shape, weight.grad) == (eager.bag.weight.shape, None)
+    assert optimizer._tables[weight].owes
+    torch.testing.assert_close(found := read(weight), read(eager.bag.weight))
+    assert type(weight) is nn.Parameter and type(found) in (torch.Tensor, nn.Parameter)
 
 
 def saved_whole(model):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from thalweg.distributed import FedExProx, GammaPlan
-from thalweg.verify import _kernel, verify
+from thalweg.verify import _kernel, _nonconvex, verify
 from thalweg.verify._papers import fedexprox as paper
 
 
@@ -24,7 +24,7 @@ def check(monkeypatch):
 
 def test_the_planner_holds_and_the_adaptive_step_is_far_ahead_of_fedprox(check):
     verdicts, rounds = check()
-    assert verdicts[:2] == ["holds"] * 2
+    assert [*verdicts[:2], verdicts[4]] == ["holds"] * 3
     # The rule is chaotic, so another processor's rounding gives another count.
     assert rounds[paper.OURS] <= 400 < 4000 < rounds[paper.FEDPROX]
     assert rounds[paper.MOMENTUM] < rounds[paper.ADAM] < 300
@@ -38,7 +38,9 @@ def test_a_poor_plan_and_plain_averaging_are_not_shown(check, monkeypatch):
     monkeypatch.setattr(
         _kernel, "FedExProx", lambda *a, **k: FedExProx(*a, gamma=k["gamma"], alpha=1)
     )
-    assert check()[0] == ["not shown"] * 4
+    monkeypatch.setattr(_nonconvex, "FedExProx", _kernel.FedExProx)
+    monkeypatch.setattr(_nonconvex, "_MOST", 20)
+    assert check()[0] == ["not shown"] * 5
 
 
 @pytest.mark.parametrize(("gamma", "steps"), [(3.0, 4), (float("inf"), 6)])

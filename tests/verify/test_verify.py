@@ -1,4 +1,6 @@
+import contextlib
 import json
+import random
 import sys
 
 import pytest
@@ -8,6 +10,7 @@ from thalweg._report import Lines
 from thalweg.cli._app import app
 from thalweg.verify import _papers, list_papers, verify
 from thalweg.verify._catalogue import load_paper
+from thalweg.verify._paper import NotTestedError
 
 PAPER = '''"""Coins <Fall> Heads."""
 
@@ -53,12 +56,32 @@ def verdicts(paper):
 
 
 @pytest.mark.parametrize("name", list_papers())
-def test_each_paper_has_its_credit_its_claims_and_a_test_that_it_can_fail(name, request):
+def test_each_paper_has_its_credit_and_its_claims(name):
     paper = load_paper(name)
     assert list_papers()[name] and paper.authors and paper.link.startswith("https://")
     assert paper.claims and all(c.sentence and c.paper and c.rule for c in paper.claims)
-    own = request.path.with_name(f"test_{name.replace('-', '_')}.py")
-    assert '"not shown"' in own.read_text()
+
+
+def scrambled(value, generator):
+    if isinstance(value, dict):
+        return {key: scrambled(item, generator) for key, item in value.items()}
+    if isinstance(value, list):
+        return [scrambled(item, generator) for item in value]
+    if generator.random() < 0.5 or not isinstance(value, int | float):
+        return value
+    return not value if isinstance(value, bool) else type(value)((value + 1) * 9 ** generator.gauss())
+
+
+@pytest.mark.parametrize("name", list_papers())
+def test_every_claim_that_held_in_the_saved_run_fails_on_other_figures(name):
+    saved, generator = figures.paper(name), random.Random(0)
+    for claim, found in zip(load_paper(name).claims, saved["claims"], strict=True):
+        if found["verdict"] == "holds":
+            outcomes = set()
+            for _ in range(60):
+                with contextlib.suppress(NotTestedError):
+                    outcomes.add(bool(claim.judge(scrambled(saved["figures"], generator))[0]))
+            assert False in outcomes, claim.sentence
 
 
 def test_one_file_adds_a_paper_to_the_list_the_json_and_the_report(add_paper, tmp_path):

@@ -24,6 +24,8 @@ _APART = 1e-6
 # Momentum never settles where no point fits all clients. So it rests while their steps have not
 # halved in square for this many rounds, and when alpha would pass this many times their number.
 _PATIENCE, _REACH = 20, 10
+# With sampled clients, the step shrinks once that wait outlasts the run before it by this much.
+_GRACE = 10
 
 
 class Replies:
@@ -59,7 +61,8 @@ class Extrapolation:
 
     Attributes:
         previous: None, or the ``clients``, ``x`` and ``mean`` of the round before; the ``mark``
-            to which ``mean |D_i|^2`` last halved, and the rounds ``waited`` since.
+            to which ``mean |D_i|^2`` last halved, the rounds ``earlier`` than that, and those
+            ``waited`` since.
     """
 
     def __init__(self, rule: float | str, *, momentum: bool) -> None:
@@ -106,8 +109,13 @@ class Extrapolation:
     ) -> tuple[Tensor, float]:
         """Return the direction and the length of the adaptive step, and remember this round."""
         before, progress = self.previous, {"mark": spread, "waited": 0}
-        if before is not None and not spread < before["mark"] / 2:
+        if before is None:
+            progress["earlier"] = 0
+        elif spread < before["mark"] / 2:
+            progress["earlier"] = before.get("earlier", 0) + before["waited"] + 1
+        else:
             progress = {"mark": before["mark"], "waited": before["waited"] + 1}
+            progress["earlier"] = before.get("earlier", 0)
         self.previous = {"clients": clients, "x": x, "mean": mean} | progress
         if square == 0:
             return mean, 1.0
@@ -124,7 +132,13 @@ class Extrapolation:
             moved, changed = before["x"].sub_(x), before["mean"].sub_(mean)
             below = max(float(changed @ changed), floor)
             cap = math.sqrt(float(moved @ moved) / below) if below else 1.0
-        return mean, max(1.0, min(spread / square, cap))
+        alpha = max(1.0, min(spread / square, cap))
+        if before is not None and before["clients"] != clients:
+            # Where the clients' steps no longer shrink, a sample's mean is mostly the luck of the
+            # draw, which a long step only enlarges. So the step returns to FedProx's.
+            stalled = progress["waited"] / (progress["earlier"] + _GRACE)
+            alpha = 1 + (alpha - 1) / max(1.0, stalled) ** 2
+        return mean, alpha
 
 
 def _not_against(mean: Tensor, last: Tensor) -> Tensor:

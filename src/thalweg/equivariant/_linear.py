@@ -1,7 +1,7 @@
 """All equivariant affine maps between two actions."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from thalweg.equivariant._dense import DenseMixer
 from thalweg.equivariant._mirrored import MirroredMixer, mirrors
 from thalweg.equivariant._pooled import PooledMixer
 from thalweg.equivariant._table import Table, table_of
-from thalweg.equivariant._tuples import TupleMixer, tuples_of
+from thalweg.equivariant._tuples import TupleMixer, Tuples, tuples_of
 from thalweg.errors import InputError
 
 # Under so many multiply-adds for one input, the dense product beats all that takes more calls.
@@ -92,14 +92,42 @@ class EquivariantLinear(nn.Module):
         if self.bias is not None:
             self.bias.zero_()
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Apply the layer."""
+    def forward(self, x: Tensor, *, mask: Tensor | None = None) -> Tensor:
+        """Apply the layer. ``mask`` is as in :meth:`EquivariantMLP.forward`."""
+        if mask is not None:
+            self.check_mask(x, mask, self.in_channels)
+            batch, mixer = x.shape[:-2], cast(TupleMixer, self.mixer)
+            x, mask = x.reshape(math.prod(batch), *x.shape[-2:]), mask.reshape(-1, mask.shape[-1])
+            out = mixer.masked(x, self.weight, self.bias, mask)
+            return out.reshape(*batch, *out.shape[1:])
         check_shape(x, self.source, self.in_channels)
         if x.ndim == 3:
             return self.mixer(x, self.weight, self.bias)
         batch = x.shape[:-2]
         out = self.mixer(x.reshape(math.prod(batch), *x.shape[-2:]), self.weight, self.bias)
         return out.reshape(*batch, *out.shape[1:])
+
+    def check_mask(self, x: Tensor, mask: Tensor, channels: int) -> Tuples:
+        """Refuse a mask that this layer cannot take with this input; return its closed form."""
+        tuples = self.closed_form()
+        if not isinstance(mask, Tensor) or mask.dtype != torch.bool or not mask.shape[-1:].numel():
+            raise InputError("mask must be a boolean tensor of shape (..., n), True for a real node.")
+        wanted = (*mask.shape[:-1], mask.shape[-1] ** tuples.reads, channels)
+        if x.shape != wanted:
+            raise InputError(
+                f"With a mask of shape {tuple(mask.shape)}, the input must have shape {wanted}, got "
+                f"{tuple(x.shape)}."
+            )
+        return tuples
+
+    def closed_form(self) -> Tuples:
+        """Return the layer's form for sets of any size, or raise ``ValueError`` if it has none."""
+        if not isinstance(self.mixer, TupleMixer):
+            raise InputError(
+                "A mask needs layers between the powers 0, 1 and 2 of Action.symmetric(n), built "
+                "with any n from 4 up. Other groups have no smaller sets."
+            )
+        return self.mixer.tuples
 
     def extra_repr(self) -> str:
         """Return the sizes, for ``print(layer)``."""
@@ -136,5 +164,6 @@ def check_shape(x: Tensor, source: Action, channels: int) -> None:
     if x.shape[-2:] != (source.size, channels):
         raise InputError(
             f"The input must have shape (..., {source.size}, {channels}), got {tuple(x.shape)}. "
-            "The entries lie along one axis, and the channels come last."
+            "The entries lie along one axis, and the channels come last. For sets of other sizes, "
+            "pass a mask."
         )

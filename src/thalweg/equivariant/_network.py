@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from thalweg._checks import check_integer
 from thalweg.equivariant._action import Action, check_actions
 from thalweg.equivariant._linear import EquivariantLinear, check_shape
+from thalweg.equivariant._tuples import entry_mask
 from thalweg.errors import InputError
 
 
@@ -91,7 +92,22 @@ class EquivariantMLP(nn.Module):
             layers.append(EquivariantLinear(*step, *channels) if step else nn.Linear(*channels))
         return nn.Sequential(*layers)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """Apply the network."""
-        check_shape(x, self.source, self.in_channels)
-        return self.layers(x)
+    def forward(self, x: Tensor, *, mask: Tensor | None = None) -> Tensor:
+        """Apply the network.
+
+        Args:
+            x: (..., source.size, in_channels); with a mask, (..., n or n², in_channels).
+            mask: Booleans of shape (..., n) that are True for an input's real nodes, for a network
+                on sets or graphs. n may be any size. Each input gives what it would give alone,
+                whatever its padding holds, and the output's padding is 0.
+        """
+        if mask is None:
+            check_shape(x, self.source, self.in_channels)
+            return self.layers(x)
+        equivariant = [layer for layer in self.layers if isinstance(layer, EquivariantLinear)]
+        reads = equivariant[0].check_mask(x, mask, self.in_channels).reads
+        # Already here, since NaN in the padding would reach the lift's gradient.
+        x = torch.where(entry_mask(mask, reads), x, 0)
+        for layer in self.layers:
+            x = layer(x, mask=mask) if isinstance(layer, EquivariantLinear) else layer(x)
+        return torch.where(entry_mask(mask, equivariant[-1].closed_form().writes), x, 0)

@@ -45,10 +45,14 @@ class Tuples:
         ]
 
     @property
+    def indices(self) -> list[tuple[int, int]]:
+        """For each orbit, the distinct indices of its output, and those of all its pattern."""
+        return [(len(set(one[: self.writes])), len(set(one))) for one in self.patterns]
+
+    @property
     def sizes(self) -> np.ndarray:
         """For each orbit, how many inputs it gives an entry that it meets."""
-        counts = [(len(set(one[: self.writes])), len(set(one))) for one in self.patterns]
-        return np.array([math.perm(self.n - taken, used - taken) for taken, used in counts])
+        return np.array([math.perm(self.n - taken, used - taken) for taken, used in self.indices])
 
     @property
     def fans(self) -> np.ndarray:
@@ -85,6 +89,18 @@ def tuples_of(source: Action, target: Action) -> Tuples | None:
     return None
 
 
+@functools.lru_cache(maxsize=256)
+def _at_size(tuples: Tuples, n: int) -> tuple[list[list[int]], list[tuple[int, int]]]:
+    return Tuples(n, tuples.reads, tuples.writes).shares().tolist(), tuples.indices
+
+
+def entry_mask(mask: Tensor, order: int) -> Tensor:
+    """Return which tuples of this order have only marked nodes, in the shape (..., n**order, 1)."""
+    if order == 2:
+        mask = (mask[..., :, None] & mask[..., None, :]).flatten(-2)
+    return (mask if order else torch.ones_like(mask[..., :1]))[..., None]
+
+
 class TupleMixer(Indexed):
     """The layer's arithmetic, in time proportional to the number of entries."""
 
@@ -98,11 +114,27 @@ class TupleMixer(Indexed):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Map (batch, source.size, in) to (batch, target.size, out)."""
-        n, writes, channels = self.tuples.n, self.tuples.writes, weight.shape[2]
-        found = [
-            feature @ matrix
-            for feature, matrix in zip(self._features(x), self._matrices(weight), strict=False)
-        ]
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        return self._mix(x, self.shares.to(wide) / self.sizes, weight, bias, self.tuples.n)
+
+    def masked(self, x: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor) -> Tensor:
+        """Do the same for each input's own nodes, which ``mask`` (batch, any n) marks."""
+        n, wide = mask.shape[1], torch.promote_types(weight.dtype, torch.float32)
+        shares, indices = _at_size(self.tuples, n)
+        # Left to choose from, for a tuple's first index, its second and so on.
+        left = (mask.sum(1, keepdim=True) - torch.arange(4, device=mask.device)).clamp(min=0).to(wide)
+        sizes = torch.stack([left[:, taken:used].prod(1) for taken, used in indices], dim=1)
+        # With too few nodes an orbit is empty, and adds nothing.
+        inverse = torch.where(sizes > 0, 1 / sizes, 0)[:, None]
+        kept = torch.where(entry_mask(mask, self.tuples.reads), x, 0)
+        out = self._mix(kept, left.new_tensor(shares) * inverse, weight, bias, n)
+        return torch.where(entry_mask(mask, self.tuples.writes), out, 0)
+
+    def _mix(self, x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor | None, n: int) -> Tensor:
+        """Apply the layer, given each term's share of each orbit's weight; for all, or by input."""
+        writes, channels = self.tuples.writes, weight.shape[2]
+        pairs = zip(self._features(x, n), self._matrices(shares, weight), strict=False)
+        found = [feature @ matrix for feature, matrix in pairs]
         if writes < 2:
             out = found[0] if bias is None else found[0] + bias.to(found[0].dtype)
             return found[1] + out if len(found) > 1 else out.repeat(1, n**writes, 1)
@@ -120,9 +152,9 @@ class TupleMixer(Indexed):
         places = torch.arange(0, n * n, n + 1, device=x.device)
         return out.flatten(1, 2).index_add(1, places, diagonal)
 
-    def _features(self, x: Tensor) -> list[Tensor]:
+    def _features(self, x: Tensor, n: int) -> list[Tensor]:
         """Return what ``_READ`` lists, side by side in the channels: per input, node and pair."""
-        n, reads = self.tuples.n, self.tuples.reads
+        reads = self.tuples.reads
         if reads < 2:
             return [x.mean(1, keepdim=True), x] if reads else [x]
         square = x.unflatten(1, (n, n))
@@ -134,17 +166,16 @@ class TupleMixer(Indexed):
             features.append(torch.cat([square, square.transpose(1, 2)], -1))
         return features
 
-    def _matrices(self, weight: Tensor) -> list[Tensor]:
+    def _matrices(self, shares: Tensor, weight: Tensor) -> list[Tensor]:
         """Return for each of the features a matrix to the channels of all that ``_WRITE`` lists."""
-        wide = torch.promote_types(weight.dtype, torch.float32)
-        terms = (self.shares.to(wide) / self.sizes).to(weight.dtype) @ weight.flatten(1)
+        terms = (shares.to(weight.dtype) @ weight.flatten(1)).unflatten(-1, weight.shape[1:])
         listed = zip(_READ[self.tuples.reads], _WRITE[self.tuples.writes], strict=True)
         shapes = [(len(reads), len(writes)) for reads, writes in listed if reads and writes]
-        if len(shapes) == len(terms):
+        if len(shapes) == len(weight):
             # One term to each, as between sets, where every further view would show in the time.
-            return list(terms.view(-1, *weight.shape[1:]).unbind())
-        parts = terms.split([reads * writes for reads, writes in shapes])
+            return list(terms.unbind(-3))
+        parts = terms.split([reads * writes for reads, writes in shapes], dim=-3)
         return [
-            part.view(*shape, *weight.shape[1:]).transpose(1, 2).flatten(2).flatten(0, 1)
+            part.unflatten(-3, shape).transpose(-3, -2).flatten(-2).flatten(-3, -2)
             for part, shape in zip(parts, shapes, strict=True)
         ]

@@ -53,6 +53,7 @@ def instant(
 
     Raises:
         ValueError: If an option is out of range, nothing can be converted, or something already is.
+            The step after the first calibration raises it if nothing has been compressed by then.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 10))
@@ -119,7 +120,7 @@ class Instant:
             ValueError: If the closure reaches no converted layer in training mode.
         """
         model, phase, before = self._live_model(), self._phase, self.state_dict()
-        early, used = self._steps < self._window, phase.used
+        early, flags = self._steps < self._window, (phase.used, phase.passed_over, phase.compressed)
         try:
             with untouched(model) as run:
                 if early:
@@ -135,7 +136,7 @@ class Instant:
             return measure(exact, compressed, self.ranks(), in_sample=early and calibration is None)
         finally:
             self.load_state_dict(before)
-            phase.bypassed, phase.used = False, used
+            phase.bypassed, (phase.used, phase.passed_over, phase.compressed) = False, flags
 
     def step(self) -> None:
         """Count a step, in a loop without a torch optimizer. With one, that counts by itself."""
@@ -145,7 +146,21 @@ class Instant:
         for side in self._sides():
             side.forget()
         self._steps += 1
-        self._phase.calibrating, self._phase.used = self._steps % self._every < self._window, False
+        phase, ran = self._phase, self._phase.used or self._phase.passed_over
+        phase.calibrating = self._steps % self._every < self._window
+        phase.used = phase.passed_over = False
+        if self._steps == self._window + 1 and ran and not phase.compressed:
+            raise InputError(self._why_nothing_is_compressed())
+
+    def _why_nothing_is_compressed(self) -> str:
+        if ranks := [side.rank for side in self._sides() if side.rank is not None]:
+            cause = (
+                f"even the least rank, {min(ranks)}, is over max_ratio={self._rule.max_ratio:g} of "
+                "its axis. Use longer sequences or wider layers, lower energy or oversample"
+            )
+        else:
+            cause = "its layers get 2-D inputs, and only sequences and images are compressed. Use those"
+        return f"instant compresses nothing in this model: {cause}, or train without it."
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of the clock, the bases and any sums. Each rank has its own."""
@@ -201,7 +216,7 @@ class Instant:
 
     def _hear(self, optimizer: Any) -> None:
         # Once for each forward pass, since a wrapper and the optimizer inside it both report.
-        if self._phase.used:
+        if self._phase.used or self._phase.passed_over:
             owners = self._model() or nn.ModuleList(self._modules.values())
             first = next((p for p in owners.parameters() if p.requires_grad), None)
             if any(p is first for group in optimizer.param_groups for p in group["params"]):

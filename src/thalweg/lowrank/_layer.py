@@ -24,6 +24,9 @@ class Phase:
     calibrating: bool = True
     bypassed: bool = False
     used: bool = False
+    # Whether a layer has trained on an input of another shape, and whether any has used a basis.
+    passed_over: bool = False
+    compressed: bool = False
     # The handle, which must live as long as the layers do.
     owner: object = None
     # The last input that a layer was first called on, and that layer's side.
@@ -83,6 +86,8 @@ class Layer:
         shaped = x.ndim == 4 if self._padding is not None else x.ndim > 2 and not x.is_nested
         learns = torch.is_grad_enabled() and (x.requires_grad or module.weight.requires_grad)
         on = module.training and not self.phase.bypassed and self.x.rule.energy < 1
+        if on and learns and not shaped:
+            self.phase.passed_over = True
         return on and learns and shaped and x.numel() > 0
 
     def __call__(self, module: Any, source: Tensor) -> Tensor:
@@ -102,6 +107,8 @@ class Layer:
             self.x.remember(source, kept)
         lossy = x.requires_grad and not phase.exact_input
         q = self.g.basis(values.shape[1], x) if lossy and not phase.calibrating else None
+        if p is not None or q is not None:
+            phase.compressed = True
         recipe = Recipe(p, q, self.g.observe if lossy and phase.calibrating else None)
         linear, convolution = _CALIBRATING if phase.calibrating else _COMPRESSING
         if conv:

@@ -1,6 +1,7 @@
 """Points in bounded memory, and the error of their mean by the method of batch means."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -24,11 +25,35 @@ class History:
         rest = point if self.rest is None else self.rest + point
         if self.pending + 1 < self.width:
             return History(self.sums, self.width, rest, self.pending + 1)
-        room = max(_FEWEST_SUMS, min(_MOST_SUMS, _MOST_NUMBERS // len(point) // 2 * 2))
+        room = max(_FEWEST_SUMS, min(_MOST_SUMS, _MOST_NUMBERS // point.numel() // 2 * 2))
         if len(self.sums) < room:
             return History((*self.sums, rest), self.width)
         merged = tuple(a + b for a, b in zip(self.sums[::2], self.sums[1::2], strict=True))
         return History(merged, 2 * self.width, rest, self.width)
+
+    def settled(self, reduce: Callable[[Tensor], Tensor]) -> "History":
+        """Return the history without its transient, as seen in ``reduce`` of the stacked sums.
+
+        The marginal standard error rule (White, 1997) finds where the transient sinks into the
+        points' noise. Their mean is far more precise than that, so as much again is left out.
+        """
+        count = len(self.sums)
+        if count < BLOCKS:
+            return History()
+        points = reduce(torch.stack(self.sums)).flip(0)
+        points, kept = points - points[0], torch.arange(1, count + 1).to(points)
+        spread = points.square().sum(1).cumsum(0) - points.cumsum(0).square().sum(1) / kept
+        cut = int((spread / kept**2)[max(BLOCKS, count // 4) - 1 :].flip(0).argmin())
+        return replace(self, sums=self.sums[min(2 * cut, (cut + count) // 2, count - BLOCKS) :])
+
+    @property
+    def count(self) -> int:
+        """The number of points."""
+        return len(self.sums) * self.width + self.pending
+
+    def mean(self) -> Tensor:
+        """Return the mean of all points."""
+        return torch.stack([*self.sums, *([] if self.rest is None else [self.rest])]).sum(0) / self.count
 
     def block_means(self) -> Tensor:
         """Return the means of 16 equal consecutive blocks, without the oldest remainder."""

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -15,7 +15,14 @@ from thalweg.minmax._blocks import BLOCKS, History, drifts, half_width
 from thalweg.minmax._game import Game, Loss, Operator
 from thalweg.minmax._random import borrowed, reseed
 
-VERSION = 1
+VERSION = 2
+# The chains have parted if the operator is this many times larger at their extrapolation than at
+# the first chain, and by as much not affine between them.
+_PARTED = 3
+_APART = (
+    "The chains have parted, so they cannot be extrapolated: the problem has several roots, or the "
+    "longest step is unstable. Lower lr, or start from the first chain's result."
+)
 _WEIGHTS = {1: (1.0,), 2: (2.0, -1.0), 3: (3.0, -3.0, 1.0)}
 
 
@@ -26,13 +33,17 @@ class _Settings:
     batch_size: int
     levels: int
     order: str
-    burn_in: int
+    burn_in: int | str
     noise: float
 
 
 @dataclass(frozen=True)
 class _Progress:
-    """All that an epoch changes. It is replaced whole, so a failed epoch leaves nothing behind."""
+    """All that an epoch changes. It is replaced whole, so a failed epoch leaves nothing behind.
+
+    With a given burn-in, ``totals`` sums the chains after it, and ``history`` has their
+    extrapolation. With an automatic one, ``history`` has all chains from the start.
+    """
 
     epoch: int
     chains: Tensor
@@ -41,9 +52,18 @@ class _Progress:
     generator: Tensor
 
 
+@dataclass(frozen=True)
+class _Average:
+    """The epochs after the burn-in: their number, each chain's mean, and the extrapolated blocks."""
+
+    epochs: int
+    means: Tensor
+    blocks: Tensor | None
+
+
 def extrapolate(points: Tensor) -> Tensor:
     """Return the polynomial's value at step 0, through the points of steps 1, 2, ... times lr."""
-    return points.new_tensor(_WEIGHTS[len(points)]) @ points
+    return points.new_tensor(_WEIGHTS[points.shape[-2]]) @ points
 
 
 class ReshuffleRomberg:
@@ -63,7 +83,8 @@ class ReshuffleRomberg:
         batch_size: The samples of a step. An epoch's short last batch weighs less, in proportion.
         levels: The number of chains: 1, 2 or 3.
         order: ``"reshuffle"``, or for comparison ``"iid"``, which draws with replacement.
-        burn_in: The epochs that are not averaged.
+        burn_in: The epochs that are not averaged. ``"auto"`` finds where the chains have settled,
+            anew for each result.
         noise: The paper's smoothing noise, which only its proof needs.
         seed: Decides the order, the noise, and torch's random numbers inside the operator.
 
@@ -75,7 +96,7 @@ class ReshuffleRomberg:
         >>> def operator(x, idx):  # its mean over both samples has the root 0
         ...     return slopes[idx].mean() * x + shifts[idx].mean()
         >>> x0 = torch.ones(1, dtype=torch.float64)
-        >>> solver = ReshuffleRomberg(operator, x0, 2, lr=0.05, burn_in=100).run(500)
+        >>> solver = ReshuffleRomberg(operator, x0, 2, lr=0.05).run(500)
         >>> low, high = solver.interval()
         >>> bool(low < 0 < high), bool(solver.estimate().abs() < 0.002)
         (True, True)
@@ -91,7 +112,7 @@ class ReshuffleRomberg:
         batch_size: int = 1,
         levels: int = 2,
         order: str = "reshuffle",
-        burn_in: int = 0,
+        burn_in: int | str = "auto",
         noise: float = 0.0,
         seed: int = 0,
     ) -> None:
@@ -100,13 +121,15 @@ class ReshuffleRomberg:
             check_integer(name, count, least=1)
         if levels not in _WEIGHTS:
             raise InputError(f"levels must be 1, 2 or 3, got {levels}.")
-        check_integer("burn_in", burn_in, least=0)
+        if burn_in != "auto":
+            check_integer('burn_in, unless "auto",', burn_in, least=0)
+            burn_in = int(burn_in)
         check_integer("seed", seed, least=0)
         check_number("lr", lr, positive=True)
         check_number("noise", noise)
         check_choice("order", order, ("reshuffle", "iid"))
         sizes = int(min(batch_size, n)), int(levels)
-        self._settings = _Settings(int(n), float(lr), *sizes, order, int(burn_in), float(noise))
+        self._settings = _Settings(int(n), float(lr), *sizes, order, burn_in, float(noise))
         self._operator, self._seed = operator, int(seed)
         self._game: Game | None = None
         chains, generator = x0.detach().repeat(levels, 1), torch.Generator().manual_seed(self._seed)
@@ -126,7 +149,7 @@ class ReshuffleRomberg:
         batch_size: int = 1,
         levels: int = 2,
         order: str = "reshuffle",
-        burn_in: int = 0,
+        burn_in: int | str = "auto",
         noise: float = 0.0,
         seed: int = 0,
     ) -> Self:
@@ -167,6 +190,11 @@ class ReshuffleRomberg:
         return self._now.epoch
 
     @property
+    def burn_in(self) -> int:
+        """The complete epochs that are not averaged."""
+        return self.epoch - self._average().epochs
+
+    @property
     def chains(self) -> Any:
         """A copy of the chains' last points, (levels, d); by name for a loss."""
         return self._result(self._now.chains)
@@ -187,13 +215,18 @@ class ReshuffleRomberg:
     def estimate(self, *, average: bool = True) -> Any:
         """Return the extrapolated means; the last points without ``average``, or in the burn-in.
 
-        It warns if the averaged epochs still drift, which a longer burn-in cures.
+        It warns if the averaged epochs still drift. If the chains have parted, as into the basins
+        of two roots, it warns and returns the first chain's result. That check takes two passes
+        over the data.
         """
-        if not average or self._averaged < 1:
-            return self._result(extrapolate(_wide(self._now.chains)))
-        if self._averaged >= BLOCKS:
-            self._warn_of_drift(self._now.history.block_means())
-        return self._result(extrapolate(self._means))
+        found = self._average()
+        points = found.means if average else _wide(self._now.chains)
+        if self._parted(points):
+            warnings.warn(f"{_APART} This is the first chain's result.", RuntimeWarning, stacklevel=2)
+            return self._result(points[0])
+        if average and found.blocks is not None:
+            self._warn_of_drift(found.blocks)
+        return self._result(extrapolate(points))
 
     def interval(self, level: float = 0.95, *, bias: bool = True) -> tuple[Any, Any]:
         """Return each coordinate's low and high bound, from the means of 16 blocks of epochs.
@@ -206,7 +239,7 @@ class ReshuffleRomberg:
                 the chains' limit, which is not the root.
 
         Raises:
-            RuntimeError: If fewer than 16 epochs are averaged.
+            RuntimeError: If fewer than 16 epochs are averaged, or the chains have parted.
             ValueError: If ``bias`` is asked of a single chain.
         """
         check_number("level", level, positive=True)
@@ -214,14 +247,18 @@ class ReshuffleRomberg:
             raise InputError(f"level must lie between 0 and 1, such as 0.95, got {level!r}.")
         if bias and self._settings.levels == 1:
             raise InputError("One chain cannot see its bias. Use levels=2, or pass bias=False.")
-        if self._averaged < BLOCKS:
+        if (found := self._average()).blocks is None:
+            given = self._settings.burn_in
             raise RuntimeError(
                 f"An interval needs {BLOCKS} epochs after the burn-in. Run "
-                f"{BLOCKS - self._averaged} more."
+                f"{BLOCKS + (0 if isinstance(given, str) else given) - self.epoch} more."
             )
-        blocks, centre = self._now.history.block_means(), extrapolate(self._means)
-        self._warn_of_drift(blocks)
-        reach = half_width(blocks, level) + (self._bias() if bias else 0)
+        if self._parted(found.means):
+            raise RuntimeError(_APART)
+        self._warn_of_drift(found.blocks)
+        centre, reach = extrapolate(found.means), half_width(found.blocks, level)
+        if bias:
+            reach += (centre - extrapolate(found.means[:-1])).abs()
         return self._result(centre - reach), self._result(centre + reach)
 
     def state_dict(self) -> dict[str, Any]:
@@ -232,11 +269,16 @@ class ReshuffleRomberg:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from a state, with its seed, exactly as if the solver had never stopped.
 
+        Under ``burn_in="auto"``, the state's burn-in is taken over too.
+
         Raises:
             ValueError: If it is of a newer version, or of other settings or shapes.
         """
         check_version(state.get("version"), VERSION)
-        for name, own in self._identity().items():
+        settings = self._settings
+        if settings.burn_in == "auto":
+            settings = replace(settings, burn_in=state.get("settings", {}).get("burn_in"))
+        for name, own in (self._identity() | asdict(settings)).items():
             if (saved := state.get("settings", {}).get(name)) != own:
                 raise InputError(f"The state has {name}={saved!r}, and this solver has {own!r}.")
         totals, past = self._now.totals, state["history"]
@@ -249,7 +291,7 @@ class ReshuffleRomberg:
             History(sums, past["width"], rest, past["pending"]),
             state["generator"].to("cpu", copy=True),
         )
-        self._seed = state["seed"]
+        self._seed, self._settings = state["seed"], settings
 
     def _next_epoch(self, now: _Progress) -> _Progress:
         settings, x = self._settings, now.chains.clone()
@@ -274,7 +316,9 @@ class ReshuffleRomberg:
             x = x + steps**2 * (math.sqrt(len(batches)) * settings.noise) * jolt
         self._check_finite(x)
         totals, history = now.totals, now.history
-        if now.epoch >= settings.burn_in:
+        if isinstance(settings.burn_in, str):
+            history = history.plus(_wide(x))
+        elif now.epoch >= settings.burn_in:
             totals, history = totals + _wide(x), history.plus(extrapolate(_wide(x)))
         return _Progress(now.epoch + 1, x, totals, history, generator.get_state())
 
@@ -286,23 +330,40 @@ class ReshuffleRomberg:
                 f"{self.epoch + 1}. Lower lr. The state is that of epoch {self.epoch}."
             )
 
-    @property
-    def _averaged(self) -> int:
-        return self.epoch - self._settings.burn_in
+    def _average(self) -> _Average:
+        now, burn_in = self._now, self._settings.burn_in
+        history = now.history.settled(extrapolate) if isinstance(burn_in, str) else now.history
+        if not history.count:
+            return _Average(0, _wide(now.chains), None)
+        if isinstance(burn_in, str):
+            return _Average(history.count, history.mean(), extrapolate(history.block_means()))
+        blocks = history.block_means() if history.count >= BLOCKS else None
+        return _Average(history.count, now.totals / history.count, blocks)
 
-    @property
-    def _means(self) -> Tensor:
-        return self._now.totals / self._averaged
+    def _parted(self, points: Tensor) -> bool:
+        """Whether the operator shows that extrapolating these points leads away from any root."""
+        close = torch.finfo(self._now.chains.dtype).eps ** 0.5 * points[0].norm()
+        if (points - points[0]).norm() <= close:
+            return False
+        at_chains = self._mean_operator(points)
+        at_estimate = self._mean_operator(extrapolate(points).expand_as(points))[0]
+        defect = at_estimate - extrapolate(at_chains)
+        return not torch.minimum(at_estimate.norm(), defect.norm()) <= _PARTED * at_chains[0].norm()
 
-    def _bias(self) -> Tensor:
-        return (extrapolate(self._means) - extrapolate(self._means[:-1])).abs()
+    def _mean_operator(self, points: Tensor) -> Tensor:
+        x, settings, total = points.to(self._now.chains), self._settings, torch.zeros_like(points)
+        with borrowed(x.device):
+            reseed(x.device, self._seed, self.epoch)
+            for rows in torch.arange(settings.n, device=x.device).split(settings.batch_size):
+                total += len(rows) * _wide(self._operator(x.contiguous().clone(), rows).detach())
+        return total / settings.n
 
     def _warn_of_drift(self, blocks: Tensor) -> None:
         rounding = 100 * torch.finfo(self._now.chains.dtype).eps * blocks.abs().max()
         if drifts(blocks, rounding):
             warnings.warn(
                 "The first and the second half of the averaged epochs disagree, so the chains had "
-                "not settled, and extrapolation enlarges that error. Raise burn_in; run longer.",
+                "not settled, and extrapolation enlarges that error. Run longer, or raise burn_in.",
                 RuntimeWarning,
                 stacklevel=3,
             )

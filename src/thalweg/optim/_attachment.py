@@ -93,6 +93,7 @@ class _Attachment:
                 "would miss: call the optimizer's flush() first."
             )
         self.table.catch_up(ids.values() if ids.is_nested else ids)
+        self.table.announced = ids
 
     def _flush(self, *_: Any, **__: Any) -> None:
         self.table.flush()

@@ -56,9 +56,9 @@ class _Regularized(torch.optim.Optimizer):
     def attach(self, model: nn.Module) -> Self:
         """Defer the decay of the model's sparse tables, so that a step costs only the rows used.
 
-        A row is then brought up to date when it is looked up, and all rows are when the model or
-        the optimizer is saved, loaded or copied. Code that reads or writes ``table.weight`` by
-        itself must call :meth:`flush` first. A table is left as it was, exact but slower, if
+        A row is then brought up to date when it is looked up, and all rows are when the weight is
+        saved, loaded, copied or used in any other way. Only a view that was taken before a step
+        needs :meth:`flush`. A table is left as it was, exact but slower, if
         another kind of layer shares its weight or its class has its own ``forward``.
 
         Args:

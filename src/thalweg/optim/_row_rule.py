@@ -77,9 +77,15 @@ def log_decay(alpha: float, steps: int) -> Tensor:
     return torch.from_numpy(np.concatenate([[0.0], logs.cumsum()]))
 
 
+def split_logs(logs: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return each logarithm as a sum of two, so that a device without float64 can subtract them."""
+    high = logs.to(dtype)
+    return torch.stack([high, (logs - high).to(dtype)], dim=1)
+
+
 def owed(logs: Tensor, last_touch: Tensor, applied: Tensor, step: int) -> Tensor:
-    """Return the product of each row's decay over the steps after ``applied``, up to ``step``."""
+    """Return each row's decay over the steps after ``applied`` up to ``step``, from split logs."""
     last = len(logs) - 1
     end, start = (step - last_touch).clamp_(max=last), (applied - last_touch).clamp_(max=last - 1)
-    factors = (logs.index_select(0, end) - logs.index_select(0, start)).exp_()
+    factors = (logs.index_select(0, end) - logs.index_select(0, start)).sum(1).exp_()
     return factors.masked_fill_(applied == step, 1.0)

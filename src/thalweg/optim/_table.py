@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from thalweg.optim._indebted import mark, unmark
 from thalweg.optim._rounding import round_into, round_rows
 from thalweg.optim._row_rule import (
     Rule,
@@ -13,6 +14,7 @@ from thalweg.optim._row_rule import (
     log_decay,
     owed,
     scale_rows,
+    split_logs,
     touched_rows,
     update_rows,
 )
@@ -24,13 +26,17 @@ _CHUNK = 2**22
 
 @dataclass
 class _Debt:
-    """Row ``i`` has had its decay through step ``applied[i]``, and owes it through ``rule``'s."""
+    """Row ``i`` has had its decay through step ``applied[i]``, and owes it through ``rule``'s.
+
+    ``logs`` stays on the CPU. ``split`` is its copy beside the weight, made when first needed.
+    """
 
     rule: Rule
     last_touch: Tensor
     applied: Tensor
     logs: Tensor
     paid: bool = True
+    split: Tensor | None = None
 
 
 class Table:
@@ -44,6 +50,7 @@ class Table:
     def __init__(self, weight: Tensor, index: int, *, compiled: bool) -> None:
         self.weight, self._index, self._compiled = weight, index, compiled
         self.hooks: list[Callable[[], None]] = []
+        self.announced: Tensor | None = None
         self._debt: _Debt | None = None
 
     @property
@@ -69,6 +76,8 @@ class Table:
             debt.rule, debt.paid = rule, not rule.alpha
             if not self.hooks:
                 self.flush()
+            elif self.owes:
+                mark(self.weight, self)
         # As torch's optimizers do, so that a graph from before the step refuses to run backward.
         torch.autograd.graph.increment_version(self.weight)
 
@@ -92,6 +101,8 @@ class Table:
 
     def flush(self) -> None:
         """Pay the debt of all rows."""
+        unmark(self.weight)
+        self.announced = None
         if (debt := self._open_debt()) is None:
             return
         rows = self._rows()
@@ -108,7 +119,8 @@ class Table:
 
     def _rows(self) -> Tensor:
         # Not detach(): a lookup must not spoil an earlier one's graph, whose rows it leaves alone.
-        return as_rows(self.weight.data)
+        with torch._C.DisableTorchFunctionSubclass():
+            return as_rows(self.weight.data)
 
     def _takes_kernels(self, *others: Tensor) -> bool:
         rows = self._rows()
@@ -122,8 +134,7 @@ class Table:
         if (debt := self._debt) is None or debt.paid:
             return None
         if debt.applied.device != (device := self.weight.device):
-            moved = (t.to(device) for t in (debt.last_touch, debt.applied, debt.logs))
-            debt.last_touch, debt.applied, debt.logs = moved
+            debt.last_touch, debt.applied = debt.last_touch.to(device), debt.applied.to(device)
         return debt
 
     def _debt_before(self, rule: Rule, last_touch: Tensor) -> _Debt:
@@ -138,13 +149,16 @@ class Table:
         if not known or (known < rule.step and 0 < rule.alpha * (known - 1) < 1):
             # Twice what is needed, so that the steps to come seldom have to extend it.
             steps = 2 * rule.step if rule.alpha else 2
-            debt.logs = log_decay(rule.alpha, steps).to(last_touch.device)
+            debt.logs, debt.split = log_decay(rule.alpha, steps), None
         return debt
 
     def _paid(self, rows: Tensor, ids: Tensor, debt: _Debt) -> Tensor:
         """Return ``rows``, which it may change, with their debt paid."""
         counters = debt.last_touch.index_select(0, ids), debt.applied.index_select(0, ids)
-        exact = scale_rows(rows.to(state_dtype(rows)), owed(debt.logs, *counters, debt.rule.step))
+        exact, split = rows.to(state_dtype(rows)), debt.split
+        if split is None or (split.dtype, split.device) != (exact.dtype, exact.device):
+            split = debt.split = split_logs(debt.logs, exact.dtype).to(exact.device)
+        scale_rows(exact, owed(split, *counters, debt.rule.step))
         return round_rows(exact, ids, rows.dtype, (debt.rule.seed, debt.rule.step, self._index, 1))
 
     def _dense_step(

@@ -29,6 +29,10 @@ class FedExProxStrategy(FedProx):
     Args:
         gamma: ``1 / proximal_mu``.
         alpha: A number, where 1 is FedProx, or ``"grads"``: ``mean |D_i|^2 / |D|^2``, with a cap.
+            Or ``"stops"``: Polyak's step, where one point brings every client's loss to ``min_loss``.
+        loss_key: For ``"stops"``, the metric in which a client reports its loss at the arrays that
+            it returns, without the proximal term.
+        min_loss: For ``"stops"``, the least loss of a client.
         average_only: Patterns of the keys of arrays that are averaged and not extrapolated, as
             integer arrays always are. A variance, for one, could turn negative.
         momentum: With ``"grads"``, add to ``D`` just enough of the last step to undo none of it.
@@ -56,6 +60,8 @@ class FedExProxStrategy(FedProx):
         *,
         gamma: float,
         alpha: float | str = "grads",
+        loss_key: str = "train_loss",
+        min_loss: float = 0.0,
         average_only: Sequence[str] = ("*running_mean", "*running_var"),
         momentum: bool = False,
         fraction_train: float = 1.0,
@@ -70,7 +76,10 @@ class FedExProxStrategy(FedProx):
         evaluate_metrics_aggr_fn: _Summary | None = None,
     ) -> None:
         check_number("gamma", gamma, positive=True)
-        self._server = Extrapolation(checked_alpha(alpha, ("grads",)), momentum=momentum)
+        self._server = Extrapolation(checked_alpha(alpha, ("grads", "stops")), momentum=momentum)
+        if not isinstance(min_loss, int | float) or not math.isfinite(min_loss):
+            raise InputError(f"min_loss must be a finite number, got {min_loss!r}.")
+        self._loss_key, self._min_loss = loss_key, float(min_loss)
         self._average_only = [average_only] if isinstance(average_only, str) else [*average_only]
         if not all(isinstance(pattern, str) for pattern in self._average_only):
             raise InputError(f"average_only must be patterns of keys, got {average_only!r}.")
@@ -128,16 +137,36 @@ class FedExProxStrategy(FedProx):
             return None, None
         if self._shapes != list(sums.shapes.items()):
             self._shapes, self._server.previous = list(sums.shapes.items()), None
-        x, alpha, _ = self._server.step(sums.x, sums.replies)
+        gaps = sum(self._weight(content) * self._gap(content) for content in used)
+        gap = gaps / sums.replies.weight / self.proximal_mu
+        x, alpha, _ = self._server.step(sums.x, sums.replies, gap)
         metrics = self.train_metrics_aggr_fn(used, self.weighted_by_key)
         return sums.record(x), MetricRecord({**metrics, "alpha": alpha})
 
+    def _weight(self, content: RecordDict) -> float:
+        (metrics,) = content.metric_records.values()
+        return float(metrics[self.weighted_by_key])
+
+    def _gap(self, content: RecordDict) -> float:
+        """Return how far a client's loss is above the least, if the rule needs that."""
+        if self._server.rule != "stops":
+            return 0.0
+        (metrics,) = content.metric_records.values()
+        if self._loss_key not in metrics:
+            raise InputError(
+                f'alpha="stops" needs each client\'s loss as the metric {self._loss_key!r}, and '
+                f"they report {list(metrics)}. Add it, or set loss_key."
+            )
+        gap = float(metrics[self._loss_key]) - self._min_loss
+        return 0.0 if gap < 0 else gap
+
     def _take(self, reply: Message, sums: Round) -> bool:
         (arrays,), node = reply.content.array_records.values(), reply.metadata.src_node_id
-        (metrics,) = reply.content.metric_records.values()
-        weight = float(metrics[self.weighted_by_key])
+        weight = self._weight(reply.content)
         fault: str | None = f"its {self.weighted_by_key!r} is {weight}"
-        if 0 < weight < math.inf:
+        if not math.isfinite(self._gap(reply.content)):
+            fault = f"its {self._loss_key!r} is not finite"
+        elif 0 < weight < math.inf:
             fault = sums.add(node, arrays, weight)
         if fault is not None:
             LOG.warning("The reply of node %s is left out: %s.", node, fault)

@@ -14,7 +14,7 @@ import numpy as np
 
 from thalweg._report import Block, Grid, Lines, Series
 from thalweg.distributed import plan_gamma
-from thalweg.verify import _kernel
+from thalweg.verify import _kernel, _nonconvex
 from thalweg.verify._kernel import KernelDigits
 from thalweg.verify._paper import Claim, Evidence, Paper
 
@@ -112,7 +112,10 @@ def _experiment(full: bool) -> Evidence:
         "nothing of networks, or of clients that no one point fits."
     )
     table = Grid((f"exact prox, gamma = {GAMMA:g}", "rounds"), rows)
-    return Evidence(described, {"speedups": speedups, "rounds": rounds}, [*blocks, table])
+    rules: dict[str, Any] = {FEDPROX: 1.0, '"optimal"': "optimal", '"stops"': "stops"}
+    nonconvex = {name: _nonconvex.rounds_by_decade(alpha) for name, alpha in rules.items()}
+    figures = {"speedups": speedups, "rounds": rounds, "nonconvex": nonconvex}
+    return Evidence(described, figures, [*blocks, table])
 
 
 def _slow_links(figures: dict[str, Any]) -> list[dict[str, float]]:
@@ -156,6 +159,17 @@ def _needs_no_tuning(figures: dict[str, Any]) -> tuple[bool, str]:
     )
 
 
+def _linear_without_convexity(figures: dict[str, Any]) -> tuple[bool, str]:
+    ours, plain, polyak = (figures["nonconvex"][name] for name in ('"optimal"', FEDPROX, '"stops"'))
+    linear = None not in ours and ours[2] - ours[1] <= 1.5 * (ours[1] - ours[0])
+    listed = [", ".join(str(one or "never") for one in each) for each in (ours, plain, polyak)]
+    return linear and ours[2] < (plain[2] or math.inf), (
+        f"On random rows under the loss r² + 3 sin² r, the rounds for 4, 8 and 12 digits are "
+        f"{listed[0]} with the theory's constant step; {listed[1]} for FedProx; and {listed[2]} "
+        "with Polyak's step."
+    )
+
+
 PAPER = Paper(
     authors="Anyszka, Gruntkowska, Tyurin and Richtárik, ICLR 2026",
     link="https://arxiv.org/abs/2410.15368",
@@ -184,6 +198,12 @@ PAPER = Paper(
             "Not the paper's claim but ours.",
             f"At most {BEHIND} times the rounds of FedAdam at its best rate.",
             _needs_no_tuning,
+        ),
+        Claim(
+            "It converges linearly without convexity, under the Polyak-Łojasiewicz condition.",
+            "Proved.",
+            "The third four digits take at most 1.5 times the second's rounds, and FedProx is behind.",
+            _linear_without_convexity,
         ),
     ],
 )

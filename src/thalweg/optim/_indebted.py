@@ -1,0 +1,77 @@
+"""The class that a table's weight has while it owes decay: it pays before anyone reads it."""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+# The properties that show a tensor's values, and the methods that do not.
+_SHOW_VALUES = {"data", "T", "mT", "H", "mH", "real"}
+_BLIND = {"numel", "nelement", "size", "dim", "stride", "element_size", "is_floating_point"}
+_BLIND |= {"__len__", "is_complex", "is_contiguous", "requires_grad_", "register_hook"}
+_LOOKUPS = (F.embedding, F.embedding_bag)
+
+
+class Debtor(Protocol):
+    """What owes the decay. ``announced`` are the ids whose rows it has just paid for."""
+
+    announced: Tensor | None
+
+    def flush(self) -> None:
+        """Pay all."""
+
+
+# By the weight's id. Nothing is put on the tensor itself, since that would be saved with it.
+_DEBTORS: "weakref.WeakValueDictionary[int, Debtor]" = weakref.WeakValueDictionary()
+
+
+class IndebtedParameter(nn.Parameter):
+    """A parameter that is flushed by any function that sees its values, but an announced lookup."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not torch.compiler.is_compiling() and _reads(func, args):
+            for value in tree_leaves((args, kwargs)):
+                _pay(value)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _pay(self)
+        return copy.deepcopy(self, memo)
+
+
+def mark(weight: Tensor, debtor: Debtor) -> None:
+    """Make a plain parameter pay when it is read."""
+    if type(weight) is nn.Parameter:
+        _DEBTORS[id(weight)], weight.__class__ = debtor, IndebtedParameter
+
+
+def unmark(weight: Tensor) -> None:
+    """Give it its own class back."""
+    if type(weight) is IndebtedParameter:
+        weight.__class__ = nn.Parameter  # type: ignore[assignment]
+        _DEBTORS.pop(id(weight), None)
+
+
+def _pay(value: Any) -> None:
+    if type(value) is IndebtedParameter:
+        if (debtor := _DEBTORS.get(id(value))) is not None:
+            debtor.flush()
+        unmark(value)
+
+
+def _reads(func: Any, args: Any) -> bool:
+    if func in _LOOKUPS and (debtor := _DEBTORS.get(id(args[1]))) is not None:
+        announced, debtor.announced = debtor.announced, None
+        return announced is not args[0]
+    if (name := getattr(func, "__name__", "")) in ("__get__", "__set__", "__delete__"):
+        return func.__self__.__name__ in _SHOW_VALUES
+    return name not in _BLIND
