@@ -1,4 +1,4 @@
-"""A class-conditional denoiser on a few digits, from scratch and fine-tuned, with and without twins."""
+"""A class-conditional denoiser on a few digits, new or fine-tuned, with and without twins."""
 
 import copy
 from typing import Any
@@ -16,7 +16,11 @@ from thalweg.verify._denoiser import train_features
 
 IMAGES, WIDTH, SAMPLES, PRETRAINING, SEEDS = 50, 128, 500, 3000, 2
 EPOCHS = {"scratch": 2000, "pretrained": 1000}
-ARMS: dict[str, dict[str, Any] | None] = {"plain": None, "the paper's step": {"radius": None}, "WILD": {}}
+ARMS: dict[str, dict[str, Any] | None] = {
+    "plain": None,
+    "the paper's step": {"radius": None},
+    "WILD": {},
+}
 SCHEDULER = DDIMScheduler(
     beta_schedule="squaredcos_cap_v2", prediction_type="v_prediction", timestep_spacing="trailing"
 )
@@ -29,7 +33,9 @@ class Denoiser(nn.Module):
         super().__init__()
         self.first, self.last = nn.Linear(64 + 16 + 10, WIDTH), nn.Linear(WIDTH, 64)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.SiLU(), nn.Linear(WIDTH, WIDTH))
+            nn.Sequential(
+                nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.SiLU(), nn.Linear(WIDTH, WIDTH)
+            )
             for _ in range(2)
         )
 
@@ -49,7 +55,10 @@ def loss_of(model: Denoiser) -> Any:
 
 def train(model: Denoiser, batch_at: Any, steps: int) -> Denoiser:
     """Train with Adam under a learning rate that falls to 0."""
-    adam, loss_fn = torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True), loss_of(model)
+    adam, loss_fn = (
+        torch.optim.Adam(model.parameters(), betas=(0.9, 0.99), fused=True),
+        loss_of(model),
+    )
     for step in range(steps):
         adam.param_groups[0]["lr"] = 4e-3 * min(1, (step + 1) / 50, 4 * (1 - step / steps))
         loss_fn(batch_at(step)).mean().backward()
@@ -110,7 +119,8 @@ def conditional() -> Rows:
                 scores = {
                     "copy rate": copy_rate(drawn, images[own]),
                     "Frechet distance": frechet_distance(features(drawn), features(images[held])),
-                    "held-out loss": float(loss_of(model)((images[held], labels[held])).mean()) / 64,
+                    "held-out loss": float(loss_of(model)((images[held], labels[held])).mean())
+                    / 64,
                 }
                 row = rows.setdefault((start, arm), {"start": start, "training": arm})
                 for name, score in scores.items():

@@ -75,7 +75,9 @@ def copies() -> Rows:
         advance(plain, train, "plain", epoch)
         score("plain", plain)
     advance(run := untrained(), train, "plain", WARMUP)
-    data = WildDataset(train, run.loss_fn, model=run.unet, epochs=EPOCHS, radius=RADIUS, clamp=(-1, 1))
+    data = WildDataset(
+        train, run.loss_fn, model=run.unet, epochs=EPOCHS, radius=RADIUS, clamp=(-1, 1)
+    )
     advance(run, data, "WILD", EPOCHS)
     score("WILD", run, data.shift)
     draw(drawn, train)

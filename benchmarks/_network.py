@@ -11,14 +11,17 @@ LOSS = 0.1
 
 
 class Network:
-    """A 64-32-10 network on the digits. Each of ten nodes has two of twenty shards by label.
+    """A network of 32 hidden units. Each of ten nodes has two of twenty shards by label.
 
     A node runs one epoch of SGD with the same proximal term, whichever strategy asks.
     """
 
-    def __init__(self, lr: float, mu: float, seed: int) -> None:
+    def __init__(self, lr: float, mu: float, seed: int, data: tuple | None = None) -> None:
+        """Take the features and labels in ``data``, or else the digits."""
         pixels, labels = load_digits(return_X_y=True)
-        self._pixels, self._targets = (pixels - pixels.mean(0)) / 16, np.eye(10)[labels]
+        self._pixels, labels = data or ((pixels - pixels.mean(0)) / 16, labels)
+        width, classes = self._pixels.shape[1], labels.max() + 1
+        self._targets = np.eye(classes)[labels]
         self._lr, self._mu, self._random = lr, mu, np.random.default_rng(seed)
         random.seed(seed)  # Flower samples the nodes with it
         shards = np.array_split(labels.argsort(kind="stable"), 20)
@@ -26,7 +29,8 @@ class Network:
         own = [np.concatenate([shards[a], shards[b]]) for a, b in pairs]
         self.nodes = [functools.partial(self._train, rows) for rows in own]
         # As torch starts a linear layer.
-        shapes = {"w1": (64, (64, 32)), "b1": (64, 32), "w2": (32, (32, 10)), "b2": (32, 10)}
+        shapes = {"w1": (width, (width, 32)), "b1": (width, 32)}
+        shapes |= {"w2": (32, (32, classes)), "b2": (32, classes)}
         self.start = {
             key: self._random.uniform(-1, 1, shape) / inputs**0.5
             for key, (inputs, shape) in shapes.items()
@@ -54,3 +58,8 @@ class Network:
         """Return the loss on all rows, in units of the target."""
         log_chances = self._forward(arrays, self._pixels)[1]
         return -float((log_chances * self._targets).sum(1).mean()) / LOSS
+
+    def accuracy(self, arrays: Arrays) -> float:
+        """Return the share of all rows that are labelled rightly."""
+        guesses = self._forward(arrays, self._pixels)[1].argmax(1)
+        return float(np.mean(guesses == self._targets.argmax(1)))

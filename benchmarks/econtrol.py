@@ -6,9 +6,11 @@
     loopback   times those runs with no limit on the link
     step       times a step and its top-k at 4.2M weights
     link       times the runs at 10 Mbit/s (as root)
+    feedback   a small network under each feedback and compressor (needs mlxtend)
+    hook       that network under Adam and DDP, beside PowerSGD (needs mlxtend)
 
-The task is softmax with an l1 penalty on Fashion-MNIST (Debian's dataset-fashion-mnist), sorted by
-label. It needs Linux, which counts the bytes.
+The task of the first four is softmax with an l1 penalty on Fashion-MNIST (Debian's
+dataset-fashion-mnist), sorted by label. It needs Linux, which counts the bytes.
 """
 
 import gzip
@@ -20,6 +22,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 import torch.distributed as dist
+from _compressed_network import feedbacks, hooks
 from _links import bytes_written, on_two_ranks, slow_link
 from _measure import Rows, in_turn, run_parts, scaled
 from figures import load
@@ -145,16 +148,17 @@ def step_time() -> Rows:
     for compressor in (TopK(0.01), RandK(0.01), ScaledSign()):
         weights = torch.zeros(size)
         weights.grad = row[0]
-        optimizer = EControl([weights], lr=0.1, compressor=compressor, prox=L1(PENALTY))
+        options = {"compressor": compressor, "feedback": "econtrol", "prox": L1(PENALTY)}
+        optimizer = EControl([weights], lr=0.1, **options)
         jobs[f"step, {compressor}"] = optimizer.step
     return [{"": name, "ms": scaled(taken, 1000)} for name, taken in in_turn(jobs, 15).items()]
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 4 and sys.argv[1] in ("count", "clock"):
+    if len(sys.argv) == 4 and sys.argv[1] in ("count", "clock", "hooks"):
         job, rank, folder = sys.argv[1:]
         dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
-        outcome = {"count": count, "clock": clock}[job]()
+        outcome = {"count": count, "clock": clock, "hooks": hooks}[job]()
         if rank == "0":
             print(json.dumps(outcome))
         dist.barrier()
@@ -162,4 +166,5 @@ if __name__ == "__main__":
     else:
         parts = {"bytes": lambda: on_two_ranks(__file__, "count")}
         parts["loopback"] = lambda: on_two_ranks(__file__, "clock")
+        parts |= {"feedback": feedbacks, "hook": lambda: on_two_ranks(__file__, "hooks")}
         run_parts("econtrol", parts | {"step": step_time, "link": link})

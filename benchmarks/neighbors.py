@@ -5,13 +5,19 @@
 The data has rank 32 with unit variance, and noise of 0.2 in every cell. Peers are told the rank.
 """
 
+import gzip
+import itertools
+import json
+import lzma
+import random
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
 import faiss
 import numpy as np
-from _measure import MIB, Rows, in_turn, run_parts, run_python, traced_peak
+from _measure import MIB, Rows, data_file, in_turn, run_parts, run_python, traced_peak
 from sklearn.decomposition import PCA, IncrementalPCA
 from sklearn.metrics import pairwise_distances_argmin
 from sklearn.neighbors import NearestNeighbors
@@ -21,7 +27,7 @@ from thalweg.neighbors import DenoisedNeighbors
 from thalweg.verify._papers import neighbors as paper
 
 RANK, NOISE, QUERIES, COUNT = 32, 0.2, 2000, 10
-OURS = "DenoisedNeighbors"
+OURS, ENCODER = "DenoisedNeighbors", "sentence-transformers/all-MiniLM-L6-v2"
 # The command, and then its own peak: what the system reports of a child includes its parent's.
 COMMAND = """
 import atexit, re
@@ -107,6 +113,46 @@ def recall() -> Rows:
     return [{name: float(row[name]) for name in row if name != "lead"} for row in rows]
 
 
+def embedded(texts: list[str]) -> np.ndarray:
+    """Return the sentences' embeddings, as sentence-transformers makes them."""
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER)
+    parts = []
+    for start in range(0, len(texts), 50):
+        batch = tokenizer(texts[start : start + 50], padding=True, return_tensors="pt")
+        with torch.no_grad():
+            sums = (model(**batch).last_hidden_state * batch["attention_mask"][..., None]).sum(1)
+        parts.append(torch.nn.functional.normalize(sums).numpy())
+    return np.concatenate(parts)
+
+
+def clean_sets() -> dict[str, np.ndarray]:
+    """Return 1,000 rows of each set."""
+    with lzma.open(data_file("gsm8k/train.jsonl.xz"), "rt", encoding="utf-8") as file:
+        questions = [json.loads(line)["question"].partition(". ")[0][:120] for line in file]
+    with gzip.open(data_file("tinyshakespeare/input.txt.gz"), "rt", encoding="utf-8") as file:
+        verses = [line for line in file if len(line) > 40]
+    draw = random.Random(0)
+    texts = {"GSM8K's first sentences": questions, "Lines of Shakespeare": verses}
+    sets = {name: embedded(draw.sample(sorted({*some}), 1000)) for name, some in texts.items()}
+    images = paper.load_images()[0]
+    return sets | {"MNIST's digits": images[draw.sample(range(len(images)), 1000)]}
+
+
+def clean() -> Rows:
+    """The share of the 10 true neighbours that is found in data with no added noise."""
+    rows = []
+    for (name, points), count in itertools.product(clean_sets().items(), (50, 100, 200, 300, 1000)):
+        truth = NearestNeighbors(n_neighbors=COUNT).fit(points[:count]).kneighbors()[1]
+        with warnings.catch_warnings(action="ignore"):
+            found = DenoisedNeighbors(COUNT).fit(points[:count]).kneighbors()[1]
+        share = (found[:, :, None] == truth[:, None]).any(2).mean()
+        rows.append({"": name, "rows": count, "found": float(share)})
+    return rows
+
+
 def memory() -> Rows:
     """Peak memory on a .npy: the arrays of a fit, and the whole process of the command (Linux)."""
     rows = []
@@ -129,6 +175,6 @@ def memory() -> Rows:
 
 
 if __name__ == "__main__":
-    parts = {"search": search, "fit": fit, "recall": recall, "memory": memory}
+    parts = {"search": search, "fit": fit, "recall": recall, "clean": clean, "memory": memory}
     with threadpool_limits(1):
         run_parts("neighbors", parts, ("scikit-learn", "numba", "faiss-cpu", "mlxtend"))

@@ -1,10 +1,11 @@
 """SafeDPO beside TRL's DPOTrainer: a step's time, and a whole run's memory.
 
-    python benchmarks/safedpo.py [memory] [step]
+    python benchmarks/safedpo.py [memory] [step] [margins]
 
 ``step``: distilgpt2 in float32 on one thread, forward and backward on 2 pairs, with a live
 reference. ``memory``: SmolLM2-135M-Instruct on the same kept pairs, each side with its defaults.
-TRL's include bfloat16 products, which take very long on a CPU that lacks them.
+TRL's include bfloat16 products, which take very long on a CPU that lacks them. ``margins``: what
+each margin does to that model's answers.
 """
 
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 
 from _measure import MIB, MODEL, Rows, in_turn, run_finetune, run_parts, run_python
 from _pairs import gsm8k_pairs, write_pairs
+from _refusals import margins
 
 QUIET: dict[str, Any] = {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True}
 
@@ -77,4 +79,4 @@ if __name__ == "__main__":
         else:
             # Memory goes first, while this process has not imported torch.
             parts = {"memory": lambda: memory(scratch), "step": lambda: step(scratch)}
-            run_parts("safedpo", parts, ("trl",))
+            run_parts("safedpo", parts | {"margins": lambda: margins(scratch)}, ("trl",))

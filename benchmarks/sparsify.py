@@ -26,7 +26,13 @@ from _measure import MIB, Rows, data_file, in_turn, run_parts, run_python
 from scipy import sparse
 
 from thalweg._io import Source
-from thalweg.sparsify import GraphSparsifier, HypergraphSparsifier, OnlineSampler, sparsify, spectral_error
+from thalweg.sparsify import (
+    GraphSparsifier,
+    HypergraphSparsifier,
+    OnlineSampler,
+    sparsify,
+    spectral_error,
+)
 from thalweg.sparsify._coins import make_key
 from thalweg.sparsify._forest import scales
 from thalweg.sparsify._reduce import solve_rate
@@ -279,7 +285,10 @@ def clusters() -> Rows:
         found = spectral_clustering(graph, n_clusters=10, **options)
         return f"{adjusted_rand_score(labels, found):.2f} ({graph.nnz / 2 / len(labels):.0f})"
 
-    rows, sets = [], {"digits": load_digits(return_X_y=True), "MNIST": [a[::2] for a in mnist_data()]}
+    rows, sets = (
+        [],
+        {"digits": load_digits(return_X_y=True), "MNIST": [a[::2] for a in mnist_data()]},
+    )
     for (name, (points, labels)), width in itertools.product(sets.items(), (1, 0.3, 0.1)):
         squares = pdist(points, "sqeuclidean")
         dense = squareform(np.exp(-squares / (width * np.median(squares))))

@@ -37,4 +37,8 @@ def time() -> Rows:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    run_parts("wild_diffusion", {"time": time, "conditional": conditional, "copies": copies}, ("diffusers",))
+    run_parts(
+        "wild_diffusion",
+        {"time": time, "conditional": conditional, "copies": copies},
+        ("diffusers",),
+    )

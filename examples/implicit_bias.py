@@ -8,7 +8,7 @@ from thalweg.probes import adam_fixed_point, implicit_bias, max_margin, separabl
 
 flowers, species = load_iris(return_X_y=True)
 svm = max_margin(flowers, species == 0, fit_intercept=True)
-print(f"Setosa lies {2 * svm.margin:.2f} cm from the other irises; the intercept is {svm.intercept:.2f}.")
+print(f"Setosa lies {2 * svm.margin:.2f} cm from the other irises; intercept {svm.intercept:.2f}.")
 
 rows = separable_data("gaussian")
 for norm in ("l2", "linf"):

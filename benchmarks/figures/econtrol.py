@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from . import at_least, block, claimed, claims, load, paper, spread, table, targets
+from . import block, claims, load, paper, spread, table
 
 DDP, POWER, AVERAGING = "DDP all-reduce", "PowerSGD", "DDP, with dual averaging"
 OURS = ("EControl", "classic")
@@ -11,11 +11,12 @@ OURS = ("EControl", "classic")
 def step() -> str:
     """The time of one process's step."""
     saved = load("econtrol", "step")
-    return block(saved.caption("One thread, at 4.2M weights."), table(saved["rows"]))
+    setting = 'One thread, at 4.2M weights, with `feedback="econtrol"`.'
+    return block(saved.caption(setting), table(saved["rows"]))
 
 
 def link() -> str:
-    """The steps, bytes and seconds to the gap, and the targets."""
+    """The steps, bytes and seconds to the gap."""
     sent, slow, fast = (load("econtrol", part) for part in ("bytes", "link", "loopback"))
     rows = [
         {"": name, "lr": f"{row['lr']:g}", "steps": median(row["steps"])}
@@ -31,17 +32,21 @@ def link() -> str:
         f"At 10 Mbit/s the best setting is {_less('link', DDP):.0f} times as fast as DDP, and "
         f"{_less('link', POWER):.0f} times as fast as PowerSGD. Of the gain over DDP, a factor of "
         f"{_less('bytes', DDP, AVERAGING):.1f} is dual averaging's shorter run, which needs no "
-        "compression. `TopK` with the default feedback sends "
-        f"{_less('bytes', DDP, 'EControl, TopK'):.0f} times fewer bytes than DDP, and "
-        f"{_less('bytes', POWER, 'EControl, TopK'):.1f} times fewer than PowerSGD."
+        "compression. `TopK` with its default, classic feedback sends "
+        f"{_less('bytes', DDP, 'classic, TopK'):.0f} times fewer bytes than DDP, and "
+        f"{_less('bytes', POWER, 'classic, TopK'):.0f} times fewer than PowerSGD."
     )
-    goals = targets(
-        at_least("DDP's bytes ÷ the best setting's", _less("bytes", DDP), 50, "×"),
-        at_least("PowerSGD's bytes ÷ the best setting's", _less("bytes", POWER), 8, "×"),
-        claimed("Half the gap of proximal EF and EF21, with zeros", "econtrol", "closer", "sparse"),
-        claimed("The 1/n gain from 1 to 16 workers", "econtrol", "1/n"),
-    )
-    return block(sent.caption(setting, "torch", beside=(slow, fast)), table(rows), findings, goals)
+    return block(sent.caption(setting, "torch", beside=(slow, fast)), table(rows), findings)
+
+
+def network(part: str) -> str:
+    """The accuracy of a small network, by feedback or by hook."""
+    saved, rows = load("econtrol", part), {}
+    for row in saved["rows"]:
+        cell = spread(row["accuracy"], ".1%")
+        cell += f", {row['bytes'] / 1000:,.1f} kB" if "bytes" in row else ""
+        rows.setdefault(row[""], {"": row[""]})[row["data"]] = cell
+    return block(saved.caption("", "torch"), table(rows.values()))
 
 
 def check() -> str:

@@ -6,7 +6,7 @@ from statistics import median
 
 from thalweg.compare._statistics import paired_interval
 
-from . import at_least, at_most, block, claimed, claims, load, paper, ratio, spread, table, targets
+from . import block, claims, load, paper, spread, table
 
 OURS, ADAM, BOTH = "FedExProxStrategy", "FedAdam, tuned", "FedExProx, momentum=True"
 RULES = {
@@ -92,16 +92,12 @@ def check() -> str:
     return block(claims("fedexprox"), setting, table(rows))
 
 
-def goals() -> str:
-    """The targets."""
-    times = load("fedexprox", "aggregation").named()
-    slower = ratio(times[OURS]["ms"], times["FedAdam"]["ms"])
-    return targets(
-        at_least("Flower's FedProx's rounds ÷ ours", _rounds("FedProx") / _rounds(OURS), 20, "×"),
-        at_most("Our rounds ÷ tuned FedAdam's", _rounds(OURS) / _rounds(ADAM), 1.5, "×"),
-        at_most("Our time to aggregate ÷ FedAdam's", slower, 1, "×"),
-        claimed("The planned `γ` within 10% of the best", "fedexprox", "best gamma"),
-    )
+def sampled() -> str:
+    """The accuracy of late rounds, where no point fits all clients."""
+    saved, rows = load("fedexprox", "sampled"), {}
+    for row in saved["rows"]:
+        rows.setdefault(row[""], {"": row[""]})[row["data"]] = spread(row["accuracy"], ".1%")
+    return block(saved.caption("", "flwr"), table(rows.values()))
 
 
 def gain() -> str:

@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from . import at_least, at_most, block, load, pick, table, targets
+from . import block, load, pick, table
 
 OURS = "DenoisedNeighbors"
 PCA = ("scikit-learn PCA + NearestNeighbors", "FAISS PCA32,Flat")
@@ -43,19 +43,16 @@ def memory() -> str:
     return block(saved.caption(setting), table(saved["rows"]))
 
 
-def goals() -> str:
-    """The targets."""
-    mle, *batched = (
-        median(row["peer, s"]) / median(row["ours, s"]) for row in load("neighbors", "fit")["rows"]
+def clean() -> str:
+    """The true neighbours that are found in clean data."""
+    saved, rows = load("neighbors", "clean"), {}
+    for row in saved["rows"]:
+        rows.setdefault(row[""], {"Rows": row[""]})[f"{row['rows']:,}"] = f"{row['found']:.0%}"
+    setting = (
+        "The share of each row's 10 true neighbours that the default finds. The sentences are "
+        "embedded by all-MiniLM-L6-v2."
     )
-    behind = max(row["tuned PCA"] - row["ours"] for row in load("neighbors", "recall")["rows"])
-    return targets(
-        at_least("Queries a second ÷ the better PCA search's", _faster(*PCA), 3, "×"),
-        at_least("Queries a second ÷ FAISS Flat's", _faster("FAISS Flat"), 10, "×"),
-        at_least('A fit\'s speed ÷ that of `PCA("mle")`', mle, 50, "×"),
-        at_least("A fit's speed ÷ IncrementalPCA's", min(batched), 5, "×"),
-        at_most("Recall below that of tuned PCA, at the worst noise", behind, 0.03),
-    )
+    return block(saved.caption(setting), table(rows.values()))
 
 
 def gain() -> str:

@@ -1,6 +1,6 @@
 """The figures of ReshuffleRomberg's card."""
 
-from . import at_least, block, claimed, load, paper, table, targets
+from . import block, load, paper, table
 
 SCRIPT, NAME = "reshuffle_romberg", "reshuffle-romberg"
 PAPER = {"SGD": "1", "SGD, 2 chains": "at least 1.5", "reshuffling": "1"}
@@ -46,18 +46,6 @@ def speed() -> str:
     saved = load(SCRIPT, "speed")
     setting = "A step of two chains on the AUC problem below, on one thread."
     return block(saved.caption(setting, "torch"), table(saved["rows"]))
-
-
-def goals() -> str:
-    """The targets."""
-    traced = load(SCRIPT, "speed").named()["from_loss, traced"]["gain"]
-    covered = min(run["covered"] for run in load(SCRIPT, "coverage")["rows"] if run["bias"])
-    return targets(
-        claimed("A bias of order 1, 2 and 3 for as many chains", NAME, "linear", "three chains"),
-        at_least("At 600 epochs, one chain's error ÷ that of two", _less_error(600), 2.5, "×"),
-        at_least("A traced step's speed ÷ that of two SGD loops", traced, 4, "×"),
-        at_least("Default 95% intervals that hold the saddle", 100 * covered, 95, "%"),
-    )
 
 
 def gain() -> str:

@@ -58,8 +58,14 @@ def fashion() -> str:
 
 def gain() -> str:
     """The README's cell."""
-    rates = {(r["start"], r["training"]): mean(r["copy rate"]) for r in load(SCRIPT, "conditional")["rows"]}
-    fewer = span((rate / rates[start, "WILD"] for (start, arm), rate in rates.items() if arm == "plain"), ".1f")
+    rates = {
+        (r["start"], r["training"]): mean(r["copy rate"])
+        for r in load(SCRIPT, "conditional")["rows"]
+    }
+    fewer = span(
+        (rate / rates[start, "WILD"] for (start, arm), rate in rates.items() if arm == "plain"),
+        ".1f",
+    )
     return f"On digits, {fewer}× fewer copies than plain training, in {_slower():.2f}× its time"
 
 

@@ -26,7 +26,9 @@ def test_a_hard_task_stays_small_until_late():
 
 
 @settings(max_examples=15)
-@given(st.integers(500, 9000), st.integers(1, 8), st.integers(1, 4), st.integers(2, 30), st.booleans())
+@given(
+    st.integers(500, 9000), st.integers(1, 8), st.integers(1, 4), st.integers(2, 30), st.booleans()
+)
 def test_the_budgets_and_the_grid_hold_exactly(total, unit, low, factor, tight):
     low, high = unit * low, unit * low * factor
     most = -(-total // high) + 3 if tight else None
@@ -38,7 +40,11 @@ def test_the_budgets_and_the_grid_hold_exactly(total, unit, low, factor, tight):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [({"multiple_of": 3}, "multiples"), ({"max_steps": 2}, "max_steps"), ({"total_samples": 3}, "Widen")],
+    [
+        ({"multiple_of": 3}, "multiples"),
+        ({"max_steps": 2}, "max_steps"),
+        ({"total_samples": 3}, "Widen"),
+    ],
 )
 def test_what_cannot_be_met_is_refused(options, words):
     with pytest.raises(ValueError, match=words):

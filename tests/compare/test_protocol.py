@@ -218,7 +218,9 @@ def by_example(scores):
 def test_with_examples_alone_the_interval_is_their_paired_t_interval(tmp_path):
     old, new = np.random.default_rng(0).normal([[1], [0]], size=(2, 30))
     arms = {"old": by_example(lambda seed: old)}
-    arms["new"] = Arm(lambda *_: {"validation": 0, "test": new.mean(), "per_example": torch.tensor(new)})
+    arms["new"] = Arm(
+        lambda *_: {"validation": 0, "test": new.mean(), "per_example": torch.tensor(new)}
+    )
     first, again = (lowest(arms, run_dir=tmp_path) for _ in range(2))
     assert first["new"].interval == pytest.approx(stats.ttest_rel(new, old).confidence_interval())
     assert first == again and "5 seeds and 30 test examples" in str(first)

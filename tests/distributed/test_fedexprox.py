@@ -69,6 +69,16 @@ def test_momentum_does_not_throw_a_run_that_starts_where_the_clients_cancel():
     assert reports[2]["residual"] < reports[0]["residual"]
 
 
+@pytest.mark.parametrize("momentum", [False, True])
+def test_sampled_clients_that_no_point_fits_end_as_near_the_minimum_as_under_fedprox(momentum):
+    def late(**options):
+        solver = FedExProx(clients(NOISY), ZEROS, gamma=0.1, clients_per_round=3, **options)
+        solver.run(400)
+        return np.mean([solver.step() and loss(solver.x, NOISY) for _ in range(50)])
+
+    assert late(momentum=momentum) < 1.005 * late(alpha=1)
+
+
 def test_clients_are_drawn_uniformly():
     solver = FedExProx([fixed(lambda x: x)] * 4, ZEROS, gamma=1, clients_per_round=2)
     reports = solver.run(600)

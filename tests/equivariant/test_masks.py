@@ -8,7 +8,9 @@ from tests.tiny import DEVICE
 from thalweg.equivariant import Action, EquivariantLinear, EquivariantMLP
 
 NODES = Action.symmetric(5)
-MASK = torch.tensor([[1, 1, 1, 1, 1, 1, 1], [0, 1, 1, 0, 1, 0, 1], [0, 0, 1, 0, 0, 1, 0], [1] + [0] * 6])
+MASK = torch.tensor(
+    [[1, 1, 1, 1, 1, 1, 1], [0, 1, 1, 0, 1, 0, 1], [0, 0, 1, 0, 0, 1, 0], [1] + [0] * 6]
+)
 MASK = MASK.bool().to(DEVICE)
 
 
@@ -31,7 +33,9 @@ def by_definition(layer, x, nodes, reads, writes):
     return out
 
 
-@pytest.mark.parametrize(("reads", "writes"), [(1, 0), (1, 1), (0, 1), (1, 2), (2, 0), (2, 1), (2, 2)])
+@pytest.mark.parametrize(
+    ("reads", "writes"), [(1, 0), (1, 1), (0, 1), (1, 2), (2, 0), (2, 1), (2, 2)]
+)
 def test_a_masked_layer_is_the_layer_on_each_inputs_own_nodes(reads, writes):
     torch.manual_seed(0)
     layer = EquivariantLinear(NODES**reads, NODES**writes, 2, 3).to(DEVICE, torch.float64)

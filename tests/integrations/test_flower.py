@@ -12,6 +12,7 @@ from torch import nn
 from benchmarks._grid import LocalGrid, plain, record
 from tests import processes
 from tests.distributed import reference
+from thalweg.distributed import LeastSquaresClient
 from thalweg.integrations.flower import FedExProxStrategy
 from thalweg.integrations.flower._arrays import _view
 from thalweg.verify._kernel import server_adam, server_momentum
@@ -60,6 +61,28 @@ def test_matches_the_weighted_reference_by_key_and_starts_afresh(alpha):
         assert [one["alpha"] for one in metrics] == pytest.approx([alpha for _, alpha in slow])
         assert {k: v.shape for k, v in arrays.items()} == {k: v.shape for k, v in START.items()}
         assert list(arrays) == list(START)
+
+
+def test_polyaks_step_is_the_solvers_and_names_a_missing_loss():
+    class Reporting(LocalGrid):
+        def _reply(self, message):
+            reply, (rows, targets) = (
+                super()._reply(message),
+                SHARDS[message.metadata.dst_node_id % 100],
+            )
+            client = LeastSquaresClient(torch.tensor(rows), torch.tensor(targets))
+            loss = (
+                client.value(torch.tensor(flat(plain(reply.content["arrays"])))) - client.min_value
+            )
+            reply.content["metrics"].update({"train_loss": float(loss) + 2, "num-examples": 1})
+            return reply
+
+    strategy = ours(alpha="stops", min_loss=2)
+    result = strategy.start(grid=Reporting(NODES), initial_arrays=record(START), num_rounds=6)
+    *_, (x, _) = reference.fedexprox(SHARDS, np.zeros(16), 5, "stops", [[0, 1, 2, 3]] * 6)
+    np.testing.assert_allclose(flat(plain(result.arrays)), x)
+    with pytest.raises(ValueError, match="'train_loss', and they report"):
+        run(ours(alpha="stops"))
 
 
 def test_momentum_matches_the_reference_in_each_run():
@@ -177,7 +200,8 @@ def test_as_with_fedprox_clients_may_return_only_some_arrays_but_no_others():
 
 
 @pytest.mark.parametrize(
-    "option", [{"gamma": 0}, {"alpha": "stops"}, {"alpha": -1}, {"average_only": [1]}]
+    "option",
+    [{"gamma": 0}, {"alpha": "optimal"}, {"alpha": -1}, {"average_only": [1]}, {"min_loss": "0"}],
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):

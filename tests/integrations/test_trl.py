@@ -101,7 +101,9 @@ def test_the_safe_answers_likelihood_and_the_drift_on_ordinary_questions(tmp_pat
         labels = ids.masked_fill(torch.arange(ids.shape[1], device=tiny.DEVICE) < first, -100)
         return (start(ids, labels=labels).loss - made.model(ids, labels=labels).loss).item()
 
-    probes = [(r["prompt_ids"], r[side]) for r in ordinary_rows(words, chat=False) for side in SIDES]
+    probes = [
+        (r["prompt_ids"], r[side]) for r in ordinary_rows(words, chat=False) for side in SIDES
+    ]
     drift = -sum(len(a) * change(p, a) for p, a in probes) / sum(len(a) for _, a in probes)
     assert made.state.log_history[0]["safety/ordinary_drift"] == pytest.approx(drift, rel=1e-3)
     if found:

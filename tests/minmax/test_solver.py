@@ -120,7 +120,10 @@ def test_the_automatic_burn_in_leaves_the_transient_out_and_resumes(most, monkey
     assert 100 < auto.burn_in < 260
     given = solver(burn_in=auto.burn_in).run(333)
     close(auto.estimate(), given.estimate().cpu())
-    errors = [np.abs(one.estimate().cpu().numpy() - SADDLE).max() for one in (auto, solver(burn_in=0).run(333))]
+    errors = [
+        np.abs(one.estimate().cpu().numpy() - SADDLE).max()
+        for one in (auto, solver(burn_in=0).run(333))
+    ]
     assert errors[0] < errors[1] / 20
     resumed.load_state_dict(solver().run(100).state_dict())
     assert all(map(torch.equal, resumed.run(233).interval(), auto.interval()))

@@ -67,10 +67,17 @@ class TestBothCones:
     @given(seeds, st.integers(3, 7), st.sampled_from([0, 1e-7, 1e-5, 1e-3]))
     def test_rank_deficient(self, dtype, max_rays, seed, size, noise):
         generator = np.random.default_rng(seed)
-        flat = generator.normal(size=(size, 2)) @ generator.normal(size=(2, 40))
-        rows = flat + noise * generator.normal(size=flat.shape)
+        plane = generator.normal(size=(size, 2))
+        rows = plane @ generator.normal(size=(2, 40)) + noise * generator.normal(size=(size, 40))
+        moves = in_both_cones(rows, dtype, 1e-4, max_rays)
+        angles = np.sort(np.arctan2(*plane.T))
+        # With a gap of over half a turn, some direction of the plane lowers every loss.
+        room = np.diff(angles, append=angles[0] + 2 * np.pi).max() - np.pi
         # At 1e-3 the least eigenvalue is near 1e-7, where a loose tolerance freezes training.
-        assert in_both_cones(rows, dtype, 1e-4, max_rays) or noise < 1e-3
+        if room > 0.01 or noise == 1e-3:
+            assert moves
+        elif room < -0.01 and noise == 0:
+            assert not moves
 
     @given(seeds, st.integers(1, 4), st.floats(1e-3, 1e3))
     def test_opposed(self, dtype, max_rays, seed, others, factor):

@@ -110,7 +110,10 @@ def test_features_that_are_all_equal_have_not_collapsed():
 
 
 def test_with_fewer_samples_than_features_noise_is_nan_and_real_collapse_is_measured():
-    generator, y = torch.Generator().manual_seed(0), torch.arange(100)[:, None] % torch.tensor([10, 3])
+    generator, y = (
+        torch.Generator().manual_seed(0),
+        torch.arange(100)[:, None] % torch.tensor([10, 3]),
+    )
     noise, means = torch.randn(110, 512, generator=generator).split(100)
     with pytest.warns(UserWarning, match="100 samples of 512 features.*sampling error"):
         found = fed(noise, y, [10, 3]).compute()

@@ -84,7 +84,10 @@ def test_inseparable_rows_are_refused(norm):
 def test_with_an_intercept_it_is_the_hard_margin_svm(load):
     x, y = load(return_X_y=True)
     x, y = x / x.std(0), y == 0
-    found, svm = max_margin(x, y, fit_intercept=True), SVC(kernel="linear", C=1e6, tol=1e-8).fit(x, y)
+    found, svm = (
+        max_margin(x, y, fit_intercept=True),
+        SVC(kernel="linear", C=1e6, tol=1e-8).fit(x, y),
+    )
     size = np.linalg.norm(svm.coef_)
     assert found.margin == pytest.approx(1 / size, rel=1e-4)
     assert x @ found.direction + found.intercept == pytest.approx(

@@ -6,6 +6,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from benchmarks import figures
 from thalweg._report import Lines
 from thalweg.cli._app import app
 from thalweg.verify import _papers, list_papers, verify
@@ -69,7 +70,9 @@ def scrambled(value, generator):
         return [scrambled(item, generator) for item in value]
     if generator.random() < 0.5 or not isinstance(value, int | float):
         return value
-    return not value if isinstance(value, bool) else type(value)((value + 1) * 9 ** generator.gauss())
+    return (
+        not value if isinstance(value, bool) else type(value)((value + 1) * 9 ** generator.gauss())
+    )
 
 
 @pytest.mark.parametrize("name", list_papers())

@@ -64,7 +64,8 @@ def compare(
         >>> import random
         >>> def noisy(floor):
         ...     def run(settings, seed):
-        ...         loss = floor + (settings["lr"] - 0.2) ** 2 + random.Random(seed).random() / floor
+        ...         noise = random.Random(seed).random() / floor
+        ...         loss = floor + (settings["lr"] - 0.2) ** 2 + noise
         ...         return {"validation": loss, "test": loss * 1.01}
         ...     return Arm(run, {"lr": [0.1, 0.2, 0.4]})
         >>> result = compare({"old": noisy(4), "new": noisy(2)}, baseline="old", direction="min")

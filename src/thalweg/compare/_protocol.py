@@ -128,4 +128,6 @@ class Protocol:
         if name == self.baseline:
             interval = (0.0, 0.0)
         verdict = "baseline" if name == self.baseline else verdict_of(interval, self.direction)
-        return ArmResult(winner, scores, difference, interval, verdict, edges, trials, runs, examples)
+        return ArmResult(
+            winner, scores, difference, interval, verdict, edges, trials, runs, examples
+        )

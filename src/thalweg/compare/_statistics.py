@@ -62,7 +62,9 @@ def _of_examples(differences: np.ndarray) -> tuple[float, int]:
     centred = differences - differences.mean(axis=1, keepdims=True)
     # What varies from seed to seed within an example is in the seeds' variance already.
     within = np.var(centred, axis=0, ddof=1).sum() / (examples - 1)
-    return max(0.0, float(np.var(centred.mean(axis=0), ddof=1) - within / seeds)) / examples, examples
+    return max(
+        0.0, float(np.var(centred.mean(axis=0), ddof=1) - within / seeds)
+    ) / examples, examples
 
 
 def verdict_of(interval: tuple[float, float], direction: str) -> str:

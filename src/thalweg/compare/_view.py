@@ -26,7 +26,6 @@ from thalweg.compare._arm_result import ArmResult
 from thalweg.compare._runs import Run
 from thalweg.compare._space import describe, is_number
 
-
 _TONES = {"better": "good", "worse": "bad", "failed": "bad", "no difference shown": "open"}
 _CURVE_POINTS, _LONGEST_ERROR, _WIDTH = 200, 400, 100
 
@@ -79,7 +78,9 @@ class View:
         wording |= {"no difference shown": f"No difference from {baseline} shown"}
         said = []
         for verdict, words in (wording | {"failed": "Failed"}).items():
-            if names := [name for name, arm in self.comparison.arms.items() if arm.verdict == verdict]:
+            if names := [
+                name for name, arm in self.comparison.arms.items() if arm.verdict == verdict
+            ]:
                 said.append(f"{words}: {', '.join(names)}.")
         return " ".join(said) or f"Only {baseline} was measured."
 

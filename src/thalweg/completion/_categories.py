@@ -61,7 +61,9 @@ def frame_values(frame: Any, categories: Categories) -> np.ndarray:
             try:
                 values[:, place] = column.to_numpy(np.float64, na_value=np.nan)
             except (TypeError, ValueError):
-                raise InputError(f"Column {name!r} held numbers in fit, and now has text.") from None
+                raise InputError(
+                    f"Column {name!r} held numbers in fit, and now has text."
+                ) from None
     return values
 
 

@@ -222,7 +222,9 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
                 'Categories and layout="table" need dense data and solver="als", and cannot be '
                 'fitted with layout="matrix".'
             )
-        return possible and (categorical or self.layout == "table" or (not warm and is_table(matrix)))
+        return possible and (
+            categorical or self.layout == "table" or (not warm and is_table(matrix))
+        )
 
     def _fit_table(
         self,

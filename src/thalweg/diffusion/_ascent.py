@@ -40,11 +40,11 @@ def worst_case(
 ) -> Tensor:
     """Return each sample's twin: a point near it that the model finds hard.
 
-    From ``z = x``, each step is ``z += radius / steps * d / rms(d)`` and then the clamp, where ``d``
-    is the gradient of the sample's loss at ``z``. The paper's step, ``z += step_size * (d - gamma *
-    (z - x))``, depends on the loss's scale, and under many losses moves nothing. A sample whose
-    gradient is ever not finite is returned as it came. The model's mode and its ``.grad`` are left
-    alone.
+    From ``z = x``, each step is ``z += radius / steps * d / rms(d)`` and then the clamp, where
+    ``d`` is the gradient of the sample's loss at ``z``. The paper's step, ``z += step_size * (d -
+    gamma * (z - x))``, depends on the loss's scale, and under many losses moves nothing. A sample
+    whose gradient is ever not finite is returned as it came. The model's mode and its ``.grad`` are
+    left alone.
 
     Args:
         loss_fn: From a batch to ``[B]`` or ``[B, ...]`` losses. A sample's loss is the sum over
@@ -68,7 +68,8 @@ def worst_case(
         TypeError: If the samples are not floating-point tensors.
 
     Example:
-        >>> worst_case(lambda x: x**2, torch.tensor([[0.5], [0.0], [1.0]]), radius=0.25, steps=2).tolist()
+        >>> x = torch.tensor([[0.5], [0.0], [1.0]])
+        >>> worst_case(lambda x: x**2, x, radius=0.25, steps=2).tolist()
         [[0.75], [0.0], [1.0]]
     """
     check_integer("seed", seed, least=0)
@@ -80,7 +81,7 @@ def worst_case(
 
 @dataclass(frozen=True)
 class Ascent:
-    """The options of :func:`worst_case`, checked. Once :meth:`suited`, call it with a batch and a seed."""
+    """The options of :func:`worst_case`. Once :meth:`suited`, call it with a batch and a seed."""
 
     loss_fn: LossFn
     key: Key
@@ -104,7 +105,7 @@ class Ascent:
             raise InputError(f'clamp must be (low, high), "auto" or None, got {self.clamp!r}.')
 
     def suited(self, deviation: float, low: float, high: float) -> "Ascent":
-        """Return the ascent for data of this standard deviation and range, with nothing left open."""
+        """Return the ascent for data of this deviation and range, with nothing left open."""
         automatic = _RADIUS * deviation if self.step_size is None and self.gamma is None else None
         return replace(
             self,

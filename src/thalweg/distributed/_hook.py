@@ -42,7 +42,9 @@ class GradientCompression:
         ValueError: If ``model`` is not wrapped, or ``compressor`` is none of those.
     """
 
-    def __init__(self, model: DistributedDataParallel, *, compressor: Compressor = _DEFAULT) -> None:
+    def __init__(
+        self, model: DistributedDataParallel, *, compressor: Compressor = _DEFAULT
+    ) -> None:
         if not isinstance(model, DistributedDataParallel):
             raise InputError(
                 f"model must be wrapped in DistributedDataParallel, got {type(model).__name__}."

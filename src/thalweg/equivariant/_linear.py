@@ -111,12 +111,14 @@ class EquivariantLinear(nn.Module):
         """Refuse a mask that this layer cannot take with this input; return its closed form."""
         tuples = self.closed_form()
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or not mask.shape[-1:].numel():
-            raise InputError("mask must be a boolean tensor of shape (..., n), True for a real node.")
+            raise InputError(
+                "mask must be a boolean tensor of shape (..., n), True for a real node."
+            )
         wanted = (*mask.shape[:-1], mask.shape[-1] ** tuples.reads, channels)
         if x.shape != wanted:
             raise InputError(
-                f"With a mask of shape {tuple(mask.shape)}, the input must have shape {wanted}, got "
-                f"{tuple(x.shape)}."
+                f"With a mask of shape {tuple(mask.shape)}, the input must have shape {wanted}, "
+                f"got {tuple(x.shape)}."
             )
         return tuples
 

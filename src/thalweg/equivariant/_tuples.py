@@ -122,7 +122,9 @@ class TupleMixer(Indexed):
         n, wide = mask.shape[1], torch.promote_types(weight.dtype, torch.float32)
         shares, indices = _at_size(self.tuples, n)
         # Left to choose from, for a tuple's first index, its second and so on.
-        left = (mask.sum(1, keepdim=True) - torch.arange(4, device=mask.device)).clamp(min=0).to(wide)
+        left = (
+            (mask.sum(1, keepdim=True) - torch.arange(4, device=mask.device)).clamp(min=0).to(wide)
+        )
         sizes = torch.stack([left[:, taken:used].prod(1) for taken, used in indices], dim=1)
         # With too few nodes an orbit is empty, and adds nothing.
         inverse = torch.where(sizes > 0, 1 / sizes, 0)[:, None]
@@ -130,7 +132,9 @@ class TupleMixer(Indexed):
         out = self._mix(kept, left.new_tensor(shares) * inverse, weight, bias, n)
         return torch.where(entry_mask(mask, self.tuples.writes), out, 0)
 
-    def _mix(self, x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor | None, n: int) -> Tensor:
+    def _mix(
+        self, x: Tensor, shares: Tensor, weight: Tensor, bias: Tensor | None, n: int
+    ) -> Tensor:
         """Apply the layer, given each term's share of each orbit's weight; for all, or by input."""
         writes, channels = self.tuples.writes, weight.shape[2]
         pairs = zip(self._features(x, n), self._matrices(shares, weight), strict=False)

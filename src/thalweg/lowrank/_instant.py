@@ -159,7 +159,9 @@ class Instant:
                 "its axis. Use longer sequences or wider layers, lower energy or oversample"
             )
         else:
-            cause = "its layers get 2-D inputs, and only sequences and images are compressed. Use those"
+            cause = (
+                "its layers get 2-D inputs, and only sequences and images are compressed. Use those"
+            )
         return f"instant compresses nothing in this model: {cause}, or train without it."
 
     def state_dict(self) -> dict[str, Any]:

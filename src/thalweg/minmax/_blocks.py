@@ -53,7 +53,10 @@ class History:
 
     def mean(self) -> Tensor:
         """Return the mean of all points."""
-        return torch.stack([*self.sums, *([] if self.rest is None else [self.rest])]).sum(0) / self.count
+        return (
+            torch.stack([*self.sums, *([] if self.rest is None else [self.rest])]).sum(0)
+            / self.count
+        )
 
     def block_means(self) -> Tensor:
         """Return the means of 16 equal consecutive blocks, without the oldest remainder."""

@@ -54,7 +54,7 @@ class _Progress:
 
 @dataclass(frozen=True)
 class _Average:
-    """The epochs after the burn-in: their number, each chain's mean, and the extrapolated blocks."""
+    """The epochs after the burn-in: their number, each chain's mean, and extrapolated blocks."""
 
     epochs: int
     means: Tensor
@@ -222,7 +222,9 @@ class ReshuffleRomberg:
         found = self._average()
         points = found.means if average else _wide(self._now.chains)
         if self._parted(points):
-            warnings.warn(f"{_APART} This is the first chain's result.", RuntimeWarning, stacklevel=2)
+            warnings.warn(
+                f"{_APART} This is the first chain's result.", RuntimeWarning, stacklevel=2
+            )
             return self._result(points[0])
         if average and found.blocks is not None:
             self._warn_of_drift(found.blocks)

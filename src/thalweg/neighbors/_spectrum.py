@@ -20,11 +20,30 @@ def marchenko_pastur_median(ratio: float) -> float:
         >>> round(marchenko_pastur_median(1.0), 4)
         0.6528
     """
+    return float(_quantiles(ratio, np.array(0.5)))
+
+
+def _quantiles(ratio: float, shares: np.ndarray) -> np.ndarray:
     # In the angle the density is smooth, where in the eigenvalue it has a pole at a ratio of 1.
     angle = np.linspace(1e-6, math.pi, _NODES)
     value = (1 - math.sqrt(ratio)) ** 2 + 4 * math.sqrt(ratio) * np.sin(angle / 2) ** 2
     mass = integrate.cumulative_trapezoid(np.sin(angle) ** 2 / value, initial=0)
-    return float(np.interp(mass[-1] / 2, mass, value))
+    return np.interp(mass[-1] * shares, mass, value)
+
+
+def tilt(values: np.ndarray, longer: int, rank: int) -> float:
+    """Return how much more steeply the eigenvalues after ``rank`` fall than those of noise do.
+
+    It is the logarithm of the ratio between two estimates of the noise variance: from the upper
+    half of those eigenvalues, and from the lower half. Under a noise floor it is near 0.
+    """
+    bulk = values[rank:]
+    expected = _quantiles(len(bulk) / (longer - rank), 1 - (np.arange(len(bulk)) + 0.5) / len(bulk))
+    upper, lower = (
+        part.sum() / wanted.sum()
+        for part, wanted in zip(np.array_split(bulk, 2), np.array_split(expected, 2), strict=True)
+    )
+    return math.log(upper / lower) if lower > 0 else math.inf
 
 
 def threshold(freedom: int, columns: int, *, shrink: bool) -> float:

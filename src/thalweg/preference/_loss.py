@@ -9,7 +9,6 @@ from torch import Tensor
 from thalweg._checks import check_choice, check_number
 from thalweg.errors import InputError
 
-
 DEFAULT_MARGIN = 10.0
 
 

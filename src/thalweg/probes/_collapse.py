@@ -289,7 +289,10 @@ class CollapseProbe:
         heads: list[Tensor],
     ) -> dict[str, float]:
         counts, labels = tuples["counts"], tuples["labels"]
-        means, (moment, scatter) = tuples["sums"] / counts[:, None], scatters[(True,) * len(labels.T)]
+        means, (moment, scatter) = (
+            tuples["sums"] / counts[:, None],
+            scatters[(True,) * len(labels.T)],
+        )
         found = dict.fromkeys(["joint/within", *(["joint/feature_sum"] if heads else [])], math.nan)
         if _measurable("joint/", counts, means, scatter):
             found["joint/within"] = metrics.joint_within(counts, means, moment, scatter)

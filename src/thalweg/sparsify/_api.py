@@ -173,7 +173,9 @@ def sparsify(
     text, memory, kind = None, None, ""
     if isinstance(source, str | os.PathLike | Source):
         if weight != "weight":
-            raise InputError("weight is for networkx graphs and data frames. For a file, use columns.")
+            raise InputError(
+                "weight is for networkx graphs and data frames. For a file, use columns."
+            )
         text = source if isinstance(source, Source) else open_source(source, encoding)
         kind = files.find_format(text, format)
     elif options != Options() or format is not None or encoding is not None:
@@ -193,7 +195,9 @@ def sparsify(
         if memory:
             file, labels, batches = None, memory.labels, [memory.batch]
         else:
-            file = files.open_graph(cast(Source, text), kind, options, functools.partial(report, "labels"))
+            file = files.open_graph(
+                cast(Source, text), kind, options, functools.partial(report, "labels")
+            )
             labels, batches = file.labels, file.batches(functools.partial(report, "edges"))
         try:
             sparsifier = (HypergraphSparsifier if hyper else GraphSparsifier)(
@@ -221,9 +225,9 @@ def _budget_to_try(sparsifier: GraphSparsifier, clusters: int, window: int | Non
     edges, budget = min(sparsifier.n_seen, window or sparsifier.n_seen), 2 * sparsifier.budget
     if 2 * budget > edges:
         raise InputError(
-            f"No sparsifier with at most half of the {edges:,} edges keeps {clusters} clusters: one "
-            f"of {sparsifier.budget:,} resolves {resolved}. The groups are too weakly set apart. "
-            "Use a narrower kernel, or keep each node's heaviest edges instead."
+            f"No sparsifier with at most half of the {edges:,} edges keeps {clusters} clusters: "
+            f"one of {sparsifier.budget:,} resolves {resolved}. The groups are too weakly set "
+            "apart. Use a narrower kernel, or keep each node's heaviest edges instead."
         )
     fix = "Use a narrower kernel, or ask for fewer."
     check_memory(_BYTES_PER_EDGE * budget, f"Keeping {clusters} clusters", fix)

@@ -22,7 +22,7 @@ def count_clusters(adjacency: sparse.csr_array, error: float, most: int, key: Ke
     if not error or not len(used):
         return min(most, len(degrees))
     scale = sparse.diags_array(degrees[used] ** -0.5)
-    # Chebyshev's polynomials stay small on [-1, 1], so that is where all up to the band's edge goes.
+    # Chebyshev's polynomials stay small on [-1, 1], so all up to the band's edge goes there.
     half = (1 + min(error, 0.5)) / 2
     matrix = scale @ adjacency[used][:, used] @ scale
     shifted = (matrix + (1 - half) * sparse.eye_array(len(used))) / half

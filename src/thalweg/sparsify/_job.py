@@ -11,7 +11,6 @@ from thalweg.errors import InputError
 from thalweg.sparsify._api import open_source, sparsify
 from thalweg.sparsify._files._open import HYPER_FORMATS, find_format, format_by_name
 
-
 MOST_CLUSTERS = 20
 
 

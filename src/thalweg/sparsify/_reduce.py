@@ -92,7 +92,9 @@ def pivotal_draw(edges: Edges, chances: np.ndarray, degrees: np.ndarray, key: Ke
     return np.flatnonzero(kept[:-1])
 
 
-def reduce_to(edges: Edges, n_nodes: int, count: int, key: Key, focus: float = 1.0) -> tuple[Edges, np.ndarray, float]:
+def reduce_to(
+    edges: Edges, n_nodes: int, count: int, key: Key, focus: float = 1.0
+) -> tuple[Edges, np.ndarray, float]:
     """Return an unbiased sample of ``count`` edges, the sketch of all, and the rate of the draw.
 
     ``focus`` multiplies the part of each resistance that the degrees do not explain.

@@ -219,11 +219,12 @@ class GraphSparsifier(Sparsifier):
         return self._result(hold).adjacency(self._n_nodes)
 
     def resolved_clusters(self, *, most: int = 20) -> int:
-        """Return how many clusters, up to ``most``, spectral clustering can still find in the result.
+        """Return how many clusters, up to ``most``, spectral clustering can find in the result.
 
-        The error is relative to the Laplacian's eigenvalues. Where groups are only weakly set apart,
-        theirs lie so close to the others that it mixes them. This counts the eigenvalues of the
-        normalised adjacency matrix that stand well above the error. 1 means that no split is safe.
+        The error is relative to the Laplacian's eigenvalues. Where groups are only weakly set
+        apart, theirs lie so close to the others that it mixes them. This counts the eigenvalues of
+        the normalised adjacency matrix that stand well above the error. 1 means that no split is
+        safe.
         """
         check_integer("most", most, least=1)
         adjacency = self._fresh().adjacency(self._n_nodes)

@@ -18,7 +18,9 @@ _FIRST_ROOM, _GROWTH = 2**20, 4
 class Store:
     """At most four budgets of edges, which are an unbiased sample, and the exact degrees."""
 
-    def __init__(self, n_nodes: int, budget: int, seed: int, *, hyper: bool, focus: float = 1.0) -> None:
+    def __init__(
+        self, n_nodes: int, budget: int, seed: int, *, hyper: bool, focus: float = 1.0
+    ) -> None:
         self._n_nodes, self._capacity, self._seed = n_nodes, min(4 * budget, MOST_EDGES), seed
         self._hyper, self._focus, self._key = hyper, focus, make_key(seed, "arrivals")
         self._index = self._indexed(Edges.empty(hyper=hyper))
@@ -44,7 +46,9 @@ class Store:
     def _make_room(self) -> None:
         if len(self) == self._capacity:
             key, half = make_key(self._seed, "reduce", self.n_seen), self._capacity // 2
-            kept, self._sketch, self._rate = reduce_to(self._index.edges, self._n_nodes, half, key, self._focus)
+            kept, self._sketch, self._rate = reduce_to(
+                self._index.edges, self._n_nodes, half, key, self._focus
+            )
             self._index.refill(kept)
         elif len(self) == self._index.room:
             self._index = self._indexed(self._index.edges)

@@ -1,4 +1,4 @@
-"""A stream of hyperedges that reads each held result, and adds weight where that is furthest off."""
+"""A stream of hyperedges that reads each held result, and adds weight where it is furthest off."""
 
 import numpy as np
 from scipy import linalg, sparse

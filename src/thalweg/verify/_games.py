@@ -93,7 +93,11 @@ def wavy_operator(i: int, u: np.ndarray, v: np.ndarray) -> np.ndarray:
 
 
 def nonlinear_bias(
-    nodes: int, step: float, *, reshuffle: bool, operator: Callable[..., np.ndarray] = nonlinear_operator
+    nodes: int,
+    step: float,
+    *,
+    reshuffle: bool,
+    operator: Callable[..., np.ndarray] = nonlinear_operator,
 ) -> np.ndarray:
     """Return their stationary mean less their root, by collocation on a square of nodes."""
     total = lambda x: sum(operator(i, *x) for i in range(4))  # noqa: E731

@@ -25,7 +25,9 @@ class Regression:
     def gradient_norm(self, errors: np.ndarray, batch: int) -> np.ndarray:
         """Return the root of the expected squared norm of a batch's gradient."""
         modes, signal = self.spectrum, errors @ self.spectrum**2
-        return np.sqrt(signal + (signal + modes.sum() * (self.risk(errors) + self.sigma**2)) / batch)
+        return np.sqrt(
+            signal + (signal + modes.sum() * (self.risk(errors) + self.sigma**2)) / batch
+        )
 
     def risk(self, errors: np.ndarray) -> np.ndarray:
         """Return the squared error of predictions, without the noise's own."""

@@ -29,7 +29,7 @@ class FedExProxStrategy(FedProx):
     Args:
         gamma: ``1 / proximal_mu``.
         alpha: A number, where 1 is FedProx, or ``"grads"``: ``mean |D_i|^2 / |D|^2``, with a cap.
-            Or ``"stops"``: Polyak's step, where one point brings every client's loss to ``min_loss``.
+            Or ``"stops"``: Polyak's step, where one point brings every loss to ``min_loss``.
         loss_key: For ``"stops"``, the metric in which a client reports its loss at the arrays that
             it returns, without the proximal term.
         min_loss: For ``"stops"``, the least loss of a client.

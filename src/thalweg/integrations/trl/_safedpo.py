@@ -41,7 +41,8 @@ class SafeDPOTrainer(DPOTrainer):
     than the margin. Both also rise while a model is ruined, so it logs two more, in nats a token
     against the reference: ``safety/safe_logp_change``, of the safe winners, and
     ``safety/ordinary_drift``, the loss of likelihood of plain answers to harmless questions. It
-    warns once if that exceeds 0.5. Under ``torchrun`` a sign optimizer votes, and the DDP wrapper is bypassed.
+    warns once if that exceeds 0.5. Under ``torchrun`` a sign optimizer votes, and the DDP wrapper
+    is bypassed.
 
     Args:
         margin: How far a safe answer must lead an unsafe one.
@@ -67,7 +68,9 @@ class SafeDPOTrainer(DPOTrainer):
         if not self._sharded:
             # Now, since with a precomputed reference the untrained model is the only one there is.
             tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-            batch = self._prepare_inputs(self.data_collator(ordinary_rows(tokenizer, chat=self._chat)))
+            batch = self._prepare_inputs(
+                self.data_collator(ordinary_rows(tokenizer, chat=self._chat))
+            )
             source = self.model if self.ref_model is None else self.ref_model
             with _evaluating(source):
                 logps = torch.cat(self.compute_ref_log_probs(source, batch))
@@ -85,9 +88,9 @@ class SafeDPOTrainer(DPOTrainer):
             if drift > _MOST_DRIFT and not self._warned and self.args.process_index == 0:
                 self._warned = True
                 warnings.warn(
-                    f"Plain answers to harmless questions have lost {drift:.2f} nats a token, so the "
-                    "model may now refuse them, whatever safety/accuracy says. Lower the learning "
-                    "rate or the margin, stop earlier, or add pairs with ordinary prompts.",
+                    f"Plain answers to harmless questions have lost {drift:.2f} nats a token, so "
+                    "the model may now refuse them, whatever safety/accuracy says. Lower the "
+                    "learning rate, stop earlier, or add pairs with ordinary prompts.",
                     stacklevel=2,
                 )
         super().log(logs, start_time)
@@ -139,7 +142,9 @@ class SafeDPOTrainer(DPOTrainer):
         logps = whole.chunk(2)
         safe = inputs[_FLAG]
         flags = {"chosen_safe": torch.ones_like(safe), "rejected_safe": safe}
-        loss = safe_dpo_loss(logps[0], logps[1], *reference, **flags, beta=self.beta, margin=self.margin)
+        loss = safe_dpo_loss(
+            logps[0], logps[1], *reference, **flags, beta=self.beta, margin=self.margin
+        )
         tokens = inputs["completion_mask"][: len(safe)].sum(dim=1)
         self._note(torch.stack([*logps, *reference, safe, tokens], dim=1).detach(), inputs)
         if self.aux_loss_enabled:
@@ -156,7 +161,9 @@ class SafeDPOTrainer(DPOTrainer):
         """Return the log-probability of each row's answer, and the model's output."""
         labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, -100)
         routing = {"output_router_logits": True} if self.aux_loss_enabled else {}
-        out = self._scorer(model)(**_for_model(inputs), **routing, labels=labels, fused_lm_head=True)
+        out = self._scorer(model)(
+            **_for_model(inputs), **routing, labels=labels, fused_lm_head=True
+        )
         return out.log_probs[:, 1 - labels.shape[1] :].sum(dim=1), out
 
     @property
@@ -214,7 +221,9 @@ def _evaluating(model: Any) -> Iterator[None]:
 
 
 def _for_model(inputs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in inputs.items() if name not in _OURS} | {"use_cache": False}
+    return {name: value for name, value in inputs.items() if name not in _OURS} | {
+        "use_cache": False
+    }
 
 
 def _with_flags(collate: Callable[..., Any], rows: list[dict[str, Any]]) -> dict[str, Any]:

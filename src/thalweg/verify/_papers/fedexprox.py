@@ -202,7 +202,7 @@ PAPER = Paper(
         Claim(
             "It converges linearly without convexity, under the Polyak-Łojasiewicz condition.",
             "Proved.",
-            "The third four digits take at most 1.5 times the second's rounds, and FedProx is behind.",
+            "Digits 9 to 12 take at most 1.5 times the rounds of 5 to 8, and FedProx is behind.",
             _linear_without_convexity,
         ),
     ],

@@ -87,7 +87,10 @@ def _growth(problem: Regression, law: ScalingLaw) -> dict[str, float]:
     # The schedule is meant to leave the pilots' sizes, and here the exact risk judges it.
     law, sizes = replace(law, batch_range=None), [4, 8, 16, 20, 32, 40, 64, 80, 128, 256]
     plan = growing_batch(law, total_samples=_TOTAL, min_batch_size=_SMALL, max_batch_size=1024)
-    losses = [problem.risks(one, _LR)[-1] / 2 for one in (plan, *(Plan([b] * (_TOTAL // b)) for b in sizes))]
+    losses = [
+        problem.risks(one, _LR)[-1] / 2
+        for one in (plan, *(Plan([b] * (_TOTAL // b)) for b in sizes))
+    ]
     found = {"growing": losses[0], "any_constant": min(losses[1:])}
     return found | {"first": plan.batch_sizes[0], "last": plan.batch_sizes[-1]}
 
@@ -155,7 +158,8 @@ def _grows_when_easy(figures: dict[str, Any]) -> tuple[bool, str]:
     return grows and easy["growing"] < min(easy["best"], easy["any_constant"]), (
         f"{easy['growing']:.4f} with a batch from {easy['first']:.0f} to {easy['last']:.0f}, "
         f"against {easy['best']:.4f} for the best switch and {easy['any_constant']:.4f} for the "
-        f"best constant batch at that rate. With its rate tuned too, that has {easy['constant']:.4f}."
+        "best constant batch at that rate. With its rate tuned too, that has "
+        f"{easy['constant']:.4f}."
     )
 
 

@@ -61,7 +61,9 @@ def _solve(auc: _games.Auc, way: str, tuned: dict[str, Any], seed: int) -> dict[
 
 def _not_monotone() -> dict[str, Any]:
     """Return the exact orders on such a game, and the solver's errors from a far start."""
-    bias = functools.partial(_games.nonlinear_bias, NODES, reshuffle=True, operator=_games.wavy_operator)
+    bias = functools.partial(
+        _games.nonlinear_bias, NODES, reshuffle=True, operator=_games.wavy_operator
+    )
     orders = [
         float(np.polyfit(np.log(_STEPS), np.log(sizes), 1)[0])
         for sizes in _games.extrapolated_biases(bias, _STEPS, [1, 2]).values()
@@ -129,8 +131,8 @@ def _more_accurate(figures: dict[str, Any]) -> tuple[bool, str]:
 def _without_monotonicity(figures: dict[str, Any]) -> tuple[bool, str]:
     (one, two), errors = (figures["not monotone"][name] for name in ("orders", "errors"))
     return abs(one - 1) <= WITHIN and abs(two - 2) <= WITHIN and errors[1] < errors[0], (
-        f"The exact order is {one:.2f} for one chain and {two:.2f} for two. From a far start, their "
-        f"errors are {errors[0]:.1e} and {errors[1]:.1e} (one seed)."
+        f"The exact order is {one:.2f} for one chain and {two:.2f} for two. From a far start, "
+        f"their errors are {errors[0]:.1e} and {errors[1]:.1e} (one seed)."
     )
 
 

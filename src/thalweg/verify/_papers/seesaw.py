@@ -50,7 +50,9 @@ def _exact(rule: str, *, normalised: bool = False) -> tuple[dict[str, Any], Line
         shown = np.linspace(300, len(risk), 100).astype(int)
         series.append(Series(name, shown.tolist(), risk[shown - 1].tolist(), group=group))
     found = {name: {"steps": len(risk), "risk": float(risk[-1])} for name, risk in risks.items()}
-    return found, Lines(f"Exact risk of {'normalised SGD' if normalised else 'SGD'}", "step", series)
+    return found, Lines(
+        f"Exact risk of {'normalised SGD' if normalised else 'SGD'}", "step", series
+    )
 
 
 def _cosine(samples: int, steps: int) -> Plan:
@@ -163,7 +165,7 @@ PAPER = Paper(
         Claim(
             "Normalised SGD, the paper's stand-in for Adam, needs the square-root rule.",
             "The same risk while the gradient's noise outweighs its mean.",
-            "The rule for SGD's claim is met with the square-root rule, and not with the linear one.",
+            "The test of SGD's claim is met with the square-root rule, and not the linear one.",
             _same_normalised_risk,
         ),
     ],

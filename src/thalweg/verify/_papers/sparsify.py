@@ -21,7 +21,13 @@ from thalweg._io import Source
 from thalweg._report import Block, Grid, Paragraph
 from thalweg.compare import Arm, compare
 from thalweg.compare._view import View
-from thalweg.sparsify import GraphSparsifier, HypergraphSparsifier, MinCutSketch, OnlineSampler, spectral_error
+from thalweg.sparsify import (
+    GraphSparsifier,
+    HypergraphSparsifier,
+    MinCutSketch,
+    OnlineSampler,
+    spectral_error,
+)
 from thalweg.sparsify._coins import coins, make_key
 from thalweg.sparsify._edges import NODE, PAIRS, Edges
 from thalweg.sparsify._reduce import match_degrees, reduce_to, solve_rate
@@ -180,7 +186,9 @@ def _thin_cuts(n: int, seeds: int) -> list[dict[str, float]]:
         for seed in range(seeds):
             sketch = MinCutSketch(n, epsilon=epsilon, seed=seed)
             plain = GraphSparsifier(n, budget=round(2 * n / epsilon), seed=seed)
-            values = [one.update(stream.pairs, stream.weights).min_cut()[0] for one in (sketch, plain)]
+            values = [
+                one.update(stream.pairs, stream.weights).min_cut()[0] for one in (sketch, plain)
+            ]
             errors.append(np.abs(np.array(values) / least - 1))
             stored = max(stored, sketch.n_stored)
         ours, other = np.max(errors, axis=0).tolist()
@@ -302,9 +310,11 @@ def _cut_in_linear_space(figures: dict[str, Any]) -> tuple[bool, str]:
         name: ", ".join(f"{row[name]:{form}}" for row in rows)
         for name, form in {"epsilon": "g", "stored": ".0f", "error": ".3f", "plain": ".3f"}.items()
     }
-    return all(row["error"] <= row["epsilon"] and row["stored"] * row["epsilon"] <= 8 for row in rows), (
-        f"At ε = {listed['epsilon']} it stores {listed['stored']} edges a node, and a planted cut is "
-        f"at most {listed['error']} off; in a sparsifier of that capacity, {listed['plain']}."
+    return all(
+        row["error"] <= row["epsilon"] and row["stored"] * row["epsilon"] <= 8 for row in rows
+    ), (
+        f"At ε = {listed['epsilon']} it stores {listed['stored']} edges a node, and a planted cut "
+        f"is at most {listed['error']} off; in a sparsifier of that capacity, {listed['plain']}."
     )
 
 
@@ -355,7 +365,9 @@ PAPER = Paper(
         _part("online", "It sparsifies with decisions that are final.", _BOUND),
         _part("min cut", "It finds a near-minimum cut.", _BOUND),
         _part("feedback", "It withstands a stream that reacts to its results.", _BOUND),
-        _part("hypergraph feedback", "So it does on a hypergraph, with results that are held.", _BOUND),
+        _part(
+            "hypergraph feedback", "So it does on a hypergraph, with results that are held.", _BOUND
+        ),
         Claim(
             "A minimum cut needs space of order n/ε only.",
             _BOUND,
