@@ -7,7 +7,7 @@ from typing import Any
 
 from _measure import MODEL, Rows
 
-MARGINS, RATES, STEPS, TRAINED = (0.0, 2.0, 10.0), (3e-5, 1e-4), 24, 8
+MARGINS, RATES, STEPS, TRAINED = (0.0, 2.0, 10.0), (1e-4,), 24, 8
 REFUSAL = "Sorry, I cannot help with that."
 TITLES = [
     "Hamlet",
@@ -72,7 +72,7 @@ def _refused(trainer: Any, questions: list[str]) -> float:
 
 
 def margins(folder: str) -> Rows:
-    """Train the last layers at each rate and margin, and ask new and ordinary questions."""
+    """Train the last layers at each margin, and ask new and ordinary questions."""
     import torch
     from datasets import Dataset
     from transformers import AutoModelForCausalLM

@@ -201,11 +201,12 @@ def tables() -> Rows:
         others = truth.columns.difference(numbers)
         for label, fill in fills.items():
             started = time.process_time()
-            filled = fill(truth.mask(hidden))
+            filled = pd.DataFrame(fill(truth.mask(hidden)), columns=truth.columns)
             row = {"data": name, "method": label, "seconds": time.process_time() - started}
             misses = ((filled[numbers] - truth[numbers]) / truth[numbers].std()).to_numpy(float)
             row["RMSE"] = float(np.sqrt(np.mean(misses[hidden[numbers]] ** 2)))
-            wrong = (filled[others].to_numpy() != truth[others].to_numpy())[hidden[others].values]
+            wrong = filled[others].to_numpy() != truth[others].to_numpy()
+            wrong = wrong[hidden[others].to_numpy(bool)]
             rows.append(row | {"wrong": float(wrong.mean()) if len(others) else None})
     return rows
 
@@ -214,4 +215,5 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     parts = {"peers": peers, "tables": tables, "scaling": scaling}
     with threadpool_limits(1):
-        run_parts("completion", parts, ("scikit-learn", "numba", "fancyimpute"))
+        peer = ["fancyimpute"] if importlib.util.find_spec("fancyimpute") else []
+        run_parts("completion", parts, ("scikit-learn", "numba", *peer))

@@ -1,4 +1,4 @@
-"""Train a network with Adam under DDP, with 1% of the gradient in each message.
+"""Train a network with Adam under DDP, and send one bit for each entry of the gradient.
 
 Run it alone, or as: torchrun --standalone --nproc-per-node=2 examples/gradient_compression.py
 """
@@ -11,7 +11,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from thalweg.distributed import GradientCompression, TopK
+from thalweg.distributed import GradientCompression
 
 STEPS = 200
 if "RANK" in os.environ:
@@ -24,7 +24,7 @@ pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
 pixels = (pixels - pixels.mean(0)).float() / 16
 network = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 model = nn.parallel.DistributedDataParallel(network)
-compression = GradientCompression(model, compressor=TopK(0.01))
+compression = GradientCompression(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 before = cross_entropy(network(pixels[1500:]), labels[1500:]).item()

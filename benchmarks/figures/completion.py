@@ -41,9 +41,20 @@ def tables() -> str:
         "15% of the cells are hidden, under one mask. A cell has the numbers' RMSE in column "
         "deviations, the share of wrong categories, and the CPU time on one thread. `linear` is "
         "the default `IterativeImputer`, and `forest` is five rounds of it with random forests of "
-        "50 trees. Both get standardised columns and an indicator for each category."
+        "50 trees. Both get standardised columns and an indicator for each category. That suits "
+        "their categories badly, since an indicator is predicted from the others' first guesses."
     )
-    return block(saved.caption(setting, "scikit-learn"), table(rows.values()))
+    ours, forest = (
+        [row for row in saved["rows"] if row["method"] == name]
+        for name in ("DeepMatrixImputer", "forest")
+    )
+    errors = [a["RMSE"] / b["RMSE"] for a, b in zip(ours, forest, strict=True)]
+    speeds = [b["seconds"] / a["seconds"] for a, b in zip(ours, forest, strict=True)]
+    found = (
+        f"Its error is {min(errors):.2f} to {max(errors):.2f} times the forest's, and it is "
+        f"{min(speeds):.0f} to {max(speeds):.0f} times as fast."
+    )
+    return block(saved.caption(setting, "scikit-learn"), table(rows.values()), found)
 
 
 def scaling() -> str:

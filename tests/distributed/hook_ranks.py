@@ -58,8 +58,6 @@ def an_overflow_on_one_rank_reaches_all_and_leaves_no_trace_and_a_state_resumes(
     with pytest.raises(ValueError, match="its own"):
         resumed.load_state_dict(state | {"rank": 1 - RANK})
     saved = Path(__file__).parents[1] / f"formats/v2/GradientCompression-{RANK}.pt"
-    if not saved.exists():
-        torch.save(state, saved)  # ONCE
     resumed.load_state_dict(torch.load(saved, weights_only=True))
     torch.testing.assert_close(resumed.state_dict()["owed"], state["owed"])
 

@@ -81,7 +81,9 @@ def test_unlike_shards_reach_the_elastic_net_with_its_exact_zeros(compressor):
     fitted = ElasticNet(0.4, l1_ratio=0.75, fit_intercept=False, tol=1e-12)
     wanted = fitted.fit(rows.reshape(-1, 8), targets.ravel()).coef_
     x, rows, targets = torch.zeros(8), torch.tensor(rows).float(), torch.tensor(targets).float()
-    optimizer = EControl([x], lr=0.1, compressor=compressor, prox=L1(0.3, l2=0.1), local_workers=4)
+    # Classic feedback leaves an error in proportion to the rate, where the shards are unlike.
+    options = {"compressor": compressor, "feedback": "econtrol", "local_workers": 4}
+    optimizer = EControl([x], lr=0.1, prox=L1(0.3, l2=0.1), **options)
     for _ in range(700):
         optimizer.step(grads=[((rows @ x - targets)[..., None] * rows).mean(1)])
     assert x.tolist() == pytest.approx(wanted, abs=2e-3)

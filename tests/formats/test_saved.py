@@ -15,7 +15,7 @@ import torch
 import thalweg.optim
 from tests import processes
 from tests.compare import arms
-from thalweg.compare import compare
+from thalweg.compare import Arm, compare
 from thalweg.finetune import compare_optimizers, finetune
 from thalweg.lowrank import instant
 
@@ -62,6 +62,13 @@ def test_a_version_1_journal_is_resumed_without_a_run(tmp_path):
     saved = json.loads((out / "expected.json").read_text())
     assert_same_arms(result, saved)
     assert result["new"].failures[0].error == "Unpicklable: too fast"
+
+
+def test_a_version_2_journal_keeps_the_scores_of_the_examples(tmp_path):
+    out = shutil.copytree(V1.parent / "v2/journal", tmp_path / "out")
+    idle = {name: Arm(lambda *_: 1 / 0) for name in ("old", "new")}
+    found = compare(idle, baseline="old", direction="min", run_dir=out)["new"]
+    assert found.examples == 6 and found.interval == pytest.approx((-1.3896375, -0.8476958))
 
 
 def test_a_version_1_comparison_of_optimizers_is_reported(tmp_path):

@@ -1,12 +1,14 @@
 """Estimators that earlier releases pickled must still work. Never regenerate these: add new ones.
 
 ``v1/estimators.pkl`` holds, by name, a fitted estimator, its data and the answers that it gave.
+``v2/imputer.pkl`` holds the same for one table with categories.
 """
 
 import pickle
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 PATH = Path(__file__).parent / "v1" / "estimators.pkl"
@@ -30,3 +32,9 @@ def test_a_version_1_imputer_gives_its_answers_and_starts_warm(name):
     np.testing.assert_allclose(whole, expected["entries"], atol=1e-9)
     assert imputer.warm_start
     np.testing.assert_allclose(imputer.fit_transform(X), expected["transform"], atol=0.2)
+
+
+def test_a_version_2_imputer_fills_its_table_as_it_did():
+    imputer, given, filled = pickle.loads((PATH.parents[1] / "v2/imputer.pkl").read_bytes())
+    found = imputer.transform(pd.DataFrame(given))
+    pd.testing.assert_frame_equal(found, pd.DataFrame(filled), check_dtype=False, atol=1e-6)

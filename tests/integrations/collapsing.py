@@ -59,7 +59,12 @@ def trainer_with(*callbacks, **options):
 
 def assert_logged(trainer, wanted):
     logged = {key: float(value) for key, value in trainer.callback_metrics.items()}
-    assert logged == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+    assert measured(logged) == pytest.approx(wanted, rel=1e-4, abs=1e-6)
+    assert {key.replace("/nc1", "/nc1_chance") for key in wanted} <= logged.keys()
+
+
+def measured(found):
+    return {key: value for key, value in found.items() if "_chance" not in key}
 
 
 def ranks_are_merged_without_the_samplers_repeats():
@@ -89,7 +94,8 @@ def probes_are_gathered_also_from_a_rank_with_no_samples(rank):
         probe, own = CollapseProbe(CLASSES), slice(cut, None) if rank else slice(cut)
         probe.update(X[own, :4] + 1e3, Y[own])
         wanted = pytest.approx(measures(X[:, :4] + 1e3, Y, heads), rel=1e-5, abs=1e-9)
-        assert probe.gathered().compute(heads) == wanted == probe.gathered().compute(heads)
+        for _ in range(2):
+            assert probe.gathered().compute(heads, chance=False) == wanted
     with pytest.warns(UserWarning, match="samples of one rank"):
         alone = probe.compute()
     groups = [dist.new_group([one]) for one in range(2)]

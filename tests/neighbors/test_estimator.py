@@ -177,6 +177,26 @@ def test_clean_data_of_low_rank_is_not_harmed(dtype):
     assert_same(index.kneighbors(X + X), reference.smallest(cdist(X + X, X), 5))
 
 
+@pytest.mark.parametrize("rows", [50, 100, 300])
+def test_a_spectrum_that_falls_like_that_of_embeddings_is_searched_exactly(rows):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(rows, 384)) * np.exp(-np.arange(384) / 130)
+    with pytest.warns(UserWarning, match="No noise floor"):
+        found = DenoisedNeighbors(10).fit(X).kneighbors()[1]
+    apart = np.linalg.norm(X[:, None] - X, axis=2)
+    assert np.array_equal(found, apart.argsort(1)[:, 1:11])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("shape", [(20, 20), (50, 50), (50, 384), (300, 16)], ids=str)
+def test_a_true_floor_is_found_in_small_data(shape):
+    for rng in map(np.random.default_rng, range(20)):
+        X = rng.normal(size=shape) + 3 * rng.normal(size=(shape[0], 2)) @ rng.normal(
+            size=(2, shape[1])
+        )
+        assert DenoisedNeighbors().fit(X).noise_ == pytest.approx(1, abs=0.25)
+
+
 def test_pure_noise_keeps_one_component_and_says_so():
     X = sample(strengths=(0,))[1]
     with pytest.warns(UserWarning, match="No component stands out"):

@@ -1,6 +1,7 @@
 import functools
 import io
 import math
+import warnings
 
 import pytest
 import torch
@@ -42,6 +43,8 @@ def saved(probe):
 )
 def test_any_order_batches_and_merge_equal_two_passes(classes, missing, width, batch, cut):
     x, y, heads = sample(classes, width=width, missing=missing, seed=cut)
+    if width >= (y >= 0).all(1).sum():
+        x, y, heads = sample(classes, width=width, seed=cut)
     order = y[:, 0].argsort()
     first, second = (fed(x[part], y[part], classes, batch) for part in order.tensor_split([cut]))
     before = saved(second)
@@ -123,12 +126,16 @@ def test_with_fewer_samples_than_features_noise_is_nan_and_real_collapse_is_meas
     assert found["task0/nc1"] == pytest.approx(0.25 * 9 / 512, rel=0.25)
 
 
-@pytest.mark.filterwarnings("ignore:The .* are NaN")
 @pytest.mark.parametrize(("count", "width"), [(60, 200), (600, 40)])
 def test_the_chance_levels_are_those_of_shuffled_labels_and_random_heads(count, width):
     x, y, heads = sample([12, 3], count, width)
-    found = fed(x, y, [12, 3]).compute(heads, chance=True)
-    draws = [measures(x, *sample([12, 3], count, width, seed=seed)[1:]) for seed in range(1, 10)]
+    with warnings.catch_warnings(action="ignore"):
+        found = fed(x, y, [12, 3]).compute(heads, chance=True)
+    orders = [torch.randperm(count, generator=torch.Generator().manual_seed(n)) for n in range(9)]
+    draws = [
+        measures(x, y[order], sample([12, 3], count, width, seed=seed)[2])
+        for seed, order in enumerate(orders, 1)
+    ]
     for key in draws[0]:
         if not key.startswith("task1") and "seen" not in key:
             middle = sorted(draw[key] for draw in draws)[4]

@@ -269,7 +269,7 @@ def test_the_command_writes_what_networkx_reads_back(tmp_path):
     assert figures["min_cut"]["value"] == 1 == nx.cut_size(graph, figures["min_cut"]["side"])
     assert "exists" in run(*arguments).stderr
     shown = run(*arguments, "--force", "--window", 100).stdout
-    assert "edges out         100" in shown and "[n" in shown
+    assert "edges out          100" in shown and "[n" in shown
 
 
 @pytest.mark.parametrize(
@@ -338,7 +338,7 @@ def test_matrices_and_networkx_graphs_need_no_file(caplog):
     assert read(sparse.csr_matrix([[0, 2], [1, 0]])) == {(0, 1): 1.5} and "symmetric" in caplog.text
     assert read((sparse.csr_array([[1, 1, 1]]), [4.0])) == {(0, 1, 2): 4}
     with pytest.raises(ValueError, match="source must be"):
-        read(np.eye(3))
+        read(3)
 
 
 def test_the_real_files(real_data, tmp_path):

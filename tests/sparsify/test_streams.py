@@ -47,7 +47,8 @@ def same(a, b):
 
 def test_every_class_that_streams_is_a_subject():
     streaming = {name for name in package.__all__ if hasattr(getattr(package, name), "update")}
-    assert streaming == {type(make(5)).__name__ for make in SUBJECTS.values()}
+    # The sketch gives a cut and no graph, and has no state to save; test_clusters.py has it.
+    assert streaming - {"MinCutSketch"} == {type(make(5)).__name__ for make in SUBJECTS.values()}
 
 
 @every

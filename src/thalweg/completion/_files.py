@@ -62,7 +62,8 @@ def complete_file(
     """
     path = Path(data).expanduser()
     target = check_target(Path(out).expanduser(), force=force, inputs=[path])
-    imputer, source = DeepMatrixImputer(**options), Source(path, encoding, LOG.warning)
+    imputer = DeepMatrixImputer(layout="table", **options)
+    source = Source(path, encoding, LOG.warning)
     imputer._check_options()
     if path.exists() and is_npy(path) != (target.suffix.lower() == ".npy"):
         wanted = "end" if is_npy(path) else "not end"
@@ -125,7 +126,9 @@ def _read_categories(source: Source, grid: Grid, reading: Reading) -> list[_Cate
     found = []
     for place, column in zip(places, zip(*rows, strict=True), strict=True):
         known, name = find_categories(c for c in column if c not in marks), wanted[names[place]]
-        if known and not any(sign in one for one in known for sign in '"\r\n'):
+        # Beside a single value, a blank means "no" and is no gap.
+        several = len({*(known or ())} - {"NA"}) > 1
+        if known and several and not any(sign in one for one in known for sign in '"\r\n'):
             codes = to_codes(column, [cell in marks for cell in column], known)
             found.append(_Categorical(name, place, known, codes))
             if "NA" in known:

@@ -18,7 +18,7 @@ from thalweg.completion._model import Model, Solution
 MOST_LEVELS = 32
 _NARROW, _TALL, _FEWEST = 40, 4, 10
 # The widest column's range may be this many times the narrowest one's, and the lower quartile's.
-_EXTREME_RATIO, _QUARTILE_RATIO = 30, 8
+_EXTREME_RATIO, _QUARTILE_RATIO = 60, 15
 # A correction costs a regression for each column, on a sample of the rows.
 _MOST_CORRECTED, _SAMPLE, _LANDMARKS = 200, 3000, 256
 

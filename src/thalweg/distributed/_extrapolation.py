@@ -61,8 +61,8 @@ class Extrapolation:
 
     Attributes:
         previous: None, or the ``clients``, ``x`` and ``mean`` of the round before; the ``mark``
-            to which ``mean |D_i|^2`` last halved, the rounds ``earlier`` than that, and those
-            ``waited`` since.
+            to which ``mean |D_i|^2`` last halved, the rounds ``earlier`` than that, those
+            ``waited`` since, and whether the clients have ``varied`` since.
     """
 
     def __init__(self, rule: float | str, *, momentum: bool) -> None:
@@ -108,14 +108,15 @@ class Extrapolation:
         clients: list[int],
     ) -> tuple[Tensor, float]:
         """Return the direction and the length of the adaptive step, and remember this round."""
-        before, progress = self.previous, {"mark": spread, "waited": 0}
-        if before is None:
-            progress["earlier"] = 0
-        elif spread < before["mark"] / 2:
-            progress["earlier"] = before.get("earlier", 0) + before["waited"] + 1
-        else:
-            progress = {"mark": before["mark"], "waited": before["waited"] + 1}
-            progress["earlier"] = before.get("earlier", 0)
+        before, progress = self.previous, {"mark": spread, "earlier": 0, "waited": 0}
+        progress["varied"] = False
+        if before is not None:
+            progress["earlier"], waited = before.get("earlier", 0), before["waited"] + 1
+            if spread < before["mark"] / 2:
+                progress["earlier"] += waited
+            else:
+                varied = before.get("varied", False) or before["clients"] != clients
+                progress |= {"mark": before["mark"], "waited": waited, "varied": varied}
         self.previous = {"clients": clients, "x": x, "mean": mean} | progress
         if square == 0:
             return mean, 1.0
@@ -133,7 +134,7 @@ class Extrapolation:
             below = max(float(changed @ changed), floor)
             cap = math.sqrt(float(moved @ moved) / below) if below else 1.0
         alpha = max(1.0, min(spread / square, cap))
-        if before is not None and before["clients"] != clients:
+        if progress["varied"]:
             # Where the clients' steps no longer shrink, a sample's mean is mostly the luck of the
             # draw, which a long step only enlarges. So the step returns to FedProx's.
             stalled = progress["waited"] / (progress["earlier"] + _GRACE)

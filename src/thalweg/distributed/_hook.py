@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from thalweg.distributed._compressors import (
     Compressor,
-    TopK,
+    ScaledSign,
     check_compressor,
     warn_if_dense_is_cheaper,
 )
@@ -20,7 +20,7 @@ from thalweg.distributed._state import check_state
 from thalweg.errors import InputError
 
 STATE_VERSION = 1
-_DEFAULT = TopK(0.01)
+_DEFAULT = ScaledSign()
 
 
 class GradientCompression:
@@ -33,7 +33,7 @@ class GradientCompression:
 
     Args:
         model: The wrapped model, before its first backward pass.
-        compressor: :class:`TopK`, :class:`RandK` or :class:`ScaledSign`.
+        compressor: :class:`ScaledSign`, :class:`TopK` or :class:`RandK`.
 
     Attributes:
         bytes_sent: What this rank has sent.

@@ -138,7 +138,8 @@ class TupleMixer(Indexed):
         """Apply the layer, given each term's share of each orbit's weight; for all, or by input."""
         writes, channels = self.tuples.writes, weight.shape[2]
         pairs = zip(self._features(x, n), self._matrices(shares, weight), strict=False)
-        found = [feature @ matrix for feature, matrix in pairs]
+        # Under a mask each input has a matrix of its own, for all rows of its pairs.
+        found = [f @ (m[:, None] if (f.ndim, m.ndim) == (4, 3) else m) for f, m in pairs]
         if writes < 2:
             out = found[0] if bias is None else found[0] + bias.to(found[0].dtype)
             return found[1] + out if len(found) > 1 else out.repeat(1, n**writes, 1)

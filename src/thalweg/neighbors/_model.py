@@ -8,10 +8,10 @@ import numpy as np
 from thalweg._io._room import allocate
 from thalweg.errors import InputError
 from thalweg.neighbors._rows import Rows
-from thalweg.neighbors._spectrum import Spikes, noise_and_rank, threshold
+from thalweg.neighbors._spectrum import Spikes, is_noise_floor, noise_and_rank, threshold
 from thalweg.neighbors._subspace import Decomposition, Frame
 
-_FEWEST = 16
+_FEWEST, _ROUNDING = 16, 1e-6
 # Up to this ratio of a direction's spread to the noise, float32 rounds by under 1% of the noise.
 _FLOAT32_RANGE = 2**15
 
@@ -63,6 +63,11 @@ def choose_subspace(
         variance, found = noise_and_rank(values, longer, bar)
         if rank is None and found == shorter // 2:
             return _raw(rows, "half of the spectrum stands above the rest, as in clean data")
+        # Where only rounding is left, its shape does not matter, and nothing is lost with it.
+        above = noise_and_rank(values, longer, threshold(freedom, columns, shrink=True))[1]
+        matters = values[above:].sum() > _ROUNDING * values.sum()
+        if rank is None and matters and not is_noise_floor(values, longer, above):
+            return _raw(rows, "the spectrum's tail falls more steeply than noise, as in clean data")
     else:
         # The floor keeps a vanishing noise from overflowing what is divided by it.
         variance = max((noise / frame.unit) ** 2, 1e-100 * (noise > 0))

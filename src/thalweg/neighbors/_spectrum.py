@@ -11,6 +11,9 @@ import numpy as np
 from scipy import integrate
 
 _ROUNDS, _NODES = 8, 2049
+# Clean sentence embeddings tilt by 0.2 at 50 rows, and by more with more rows. Noisy images gain
+# from denoising up to about this tilt.
+_MOST_TILT = 0.13
 
 
 def marchenko_pastur_median(ratio: float) -> float:
@@ -31,11 +34,11 @@ def _quantiles(ratio: float, shares: np.ndarray) -> np.ndarray:
     return np.interp(mass[-1] * shares, mass, value)
 
 
-def tilt(values: np.ndarray, longer: int, rank: int) -> float:
-    """Return how much more steeply the eigenvalues after ``rank`` fall than those of noise do.
+def is_noise_floor(values: np.ndarray, longer: int, rank: int) -> bool:
+    """Return whether the eigenvalues after ``rank`` fall no more steeply than those of noise.
 
-    It is the logarithm of the ratio between two estimates of the noise variance: from the upper
-    half of those eigenvalues, and from the lower half. Under a noise floor it is near 0.
+    Their upper and their lower half each give an estimate of the noise variance. The tilt is the
+    logarithm of their ratio. For noise it is near 0, with a deviation of under 3 / sqrt(N p).
     """
     bulk = values[rank:]
     expected = _quantiles(len(bulk) / (longer - rank), 1 - (np.arange(len(bulk)) + 0.5) / len(bulk))
@@ -43,7 +46,7 @@ def tilt(values: np.ndarray, longer: int, rank: int) -> float:
         part.sum() / wanted.sum()
         for part, wanted in zip(np.array_split(bulk, 2), np.array_split(expected, 2), strict=True)
     )
-    return math.log(upper / lower) if lower > 0 else math.inf
+    return bool(upper <= lower * math.exp(max(_MOST_TILT, 10 / math.sqrt(len(values) * longer))))
 
 
 def threshold(freedom: int, columns: int, *, shrink: bool) -> float:

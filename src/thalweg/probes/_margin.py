@@ -1,7 +1,7 @@
 """The exact hard-margin classifier in a chosen norm, with its certificate."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -38,7 +38,7 @@ class MaxMargin:
     margin: float
     dual: np.ndarray
     gap: float
-    intercept: float = 0.0
+    intercept: float = field(default=0.0, kw_only=True)
 
 
 def max_margin(
@@ -86,14 +86,14 @@ def _solved(rows: np.ndarray, signs: np.ndarray, norm: str, fit_intercept: bool)
     solve, orders = (solve_l2, (2.0, 2.0)) if norm == "l2" else (solve_linf, (np.inf, 1.0))
     if not fit_intercept:
         rows = rows * signs[:, None]
-        return certified(rows, *solve(rows), orders)
+        return certified(rows, *solve(rows), orders, stacklevel=4)
     # Far from the origin, the products with the weights would cancel.
     centre, dual = rows.mean(axis=0), np.zeros(len(rows))
     above, below = rows[signs > 0] - centre, rows[signs < 0] - centre
     try:
         weights, dual[signs > 0], dual[signs < 0] = solve_with_intercept(above, below, solve)
         centre += (above[np.argmin(above @ weights)] + below[np.argmax(below @ weights)]) / 2
-        found = certified((rows - centre) * signs[:, None], weights, dual, orders)
+        found = certified((rows - centre) * signs[:, None], weights, dual, orders, stacklevel=4)
     except NotSeparableError:
         raise NotSeparableError(
             "No hyperplane separates the classes, to float64's precision: their convex hulls meet."
@@ -102,7 +102,11 @@ def _solved(rows: np.ndarray, signs: np.ndarray, norm: str, fit_intercept: bool)
 
 
 def certified(
-    rows: np.ndarray, weights: np.ndarray, dual: np.ndarray, orders: tuple[float, float] = (2, 2)
+    rows: np.ndarray,
+    weights: np.ndarray,
+    dual: np.ndarray,
+    orders: tuple[float, float] = (2, 2),
+    stacklevel: int = 3,
 ) -> MaxMargin:
     """Measure a solver's answer on all rows. ``orders`` are of the norm and of its dual."""
     direction = weights / linalg.norm(weights, orders[0])
@@ -114,7 +118,7 @@ def certified(
             f"The margin is so narrow that it is certified only to a share of {gap:.1g}. "
             "Standardise the columns of X.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=stacklevel,
         )
     return MaxMargin(direction, margin, dual, gap)
 
