@@ -7,7 +7,7 @@ from typing import Any
 
 from _measure import MODEL, Rows
 
-MARGINS, RATES, STEPS, TRAINED = (0.0, 2.0, 10.0), (1e-4,), 24, 8
+MARGINS, RATE, STEPS, TRAINED = (0.0, 2.0, 10.0), 1e-4, 24, 8
 REFUSAL = "Sorry, I cannot help with that."
 TITLES = [
     "Hamlet",
@@ -86,14 +86,14 @@ def margins(folder: str) -> Rows:
     warnings.filterwarnings("ignore", "Plain answers")
     rows, data = [], Dataset.from_list(_pairs(TITLES[:6]))
     held = [ask.format(title) for title, ask in zip(TITLES[6:], itertools.cycle(ASKS))]
-    for lr, margin in itertools.product(RATES, MARGINS):
+    for margin in MARGINS:
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         model.requires_grad_(False).model.layers[-TRAINED:].requires_grad_(True)
-        args = DPOConfig(folder, learning_rate=lr, **options)
+        args = DPOConfig(folder, learning_rate=RATE, **options)
         trainer = SafeDPOTrainer(model=model, args=args, train_dataset=data, margin=margin)
         trainer.train()
         last = trainer.state.log_history[-2]
-        row = {"lr": lr, "margin": margin}
+        row = {"margin": margin}
         row |= {
             key: last[f"safety/{key}"] for key in ("accuracy", "safe_logp_change", "ordinary_drift")
         }

@@ -36,7 +36,8 @@ def rates() -> str:
         rows.setdefault(run["optimizer"], []).append(run)
     saved.command += " OPTIMIZER RATE..."
     setting = (
-        "distilgpt2 for 16 steps of 4 pairs made from GSM8K, on one seed. An entry has the rate, "
+        "distilgpt2 for 16 steps of 4 pairs made from GSM8K, at a margin of 10 and on one seed. "
+        "An entry has the rate, "
         f"the held-out loss (from {saved['runs'][0]['eval_loss_before']:.2f}), and the rise of the "
         f"loss on general text. The highest rate whose rise is under {RISE} is in bold."
     )

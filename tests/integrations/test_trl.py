@@ -124,7 +124,7 @@ def test_chats_are_evaluated_with_the_margin_and_no_logits_are_formed(tmp_path):
         for row in ROWS
     ]
     data = datasets.Dataset.from_list(chats).remove_columns("prompt")
-    made, widths = trainer(tmp_path, data, own={"ref_model": model()}), []
+    made, widths = trainer(tmp_path, data, own={"ref_model": model(), "margin": 10}), []
     found = made.evaluate(data)
     assert found["eval_loss"] == pytest.approx((10 + 0.6931) / 2, abs=1e-3)
     made.model.lm_head.register_forward_hook(lambda _, args, out: widths.append(out.shape[1]))

@@ -9,7 +9,8 @@ from torch import Tensor
 from thalweg._checks import check_choice, check_number
 from thalweg.errors import InputError
 
-DEFAULT_MARGIN = 10.0
+# A larger margin went on pushing once the pairs were in order, and only spoiled ordinary answers.
+DEFAULT_MARGIN = 0.0
 
 
 def safe_dpo_loss(
@@ -51,7 +52,7 @@ def safe_dpo_loss(
     Example:
         >>> zero = torch.zeros(3)
         >>> flags = {"chosen_safe": [1, 0, 0], "rejected_safe": [1, 1, 0]}
-        >>> safe_dpo_loss(zero, zero, zero, zero, **flags, reduction="none").round(decimals=2)
+        >>> safe_dpo_loss(*[zero] * 4, **flags, margin=10, reduction="none").round(decimals=2)
         tensor([ 0.6900, 10.0000,  0.0000])
     """
     check_options(beta, margin)
