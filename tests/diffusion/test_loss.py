@@ -33,7 +33,7 @@ def test_the_loss_and_its_twins_match_the_formula(name, prediction):
     model = unet()
     ours, theirs = denoising_loss(model, scheduler), written_out(model, scheduler, prediction)
     torch.testing.assert_close(*[(torch.manual_seed(1), loss(X))[1] for loss in (ours, theirs)])
-    twins = worst_case(ours, X, steps=2, radius=0.2, clamp=None)
+    twins = worst_case(ours, X, steps=2, radius=0.2, clamp=(-1, 1))
     torch.testing.assert_close(twins, climbed(theirs, X, steps=2, radius=0.2), atol=1e-4, rtol=0)
 
 

@@ -66,7 +66,8 @@ class EControl(torch.optim.Optimizer):
     Example:
         >>> from thalweg.distributed import L1
         >>> x = torch.zeros(4, requires_grad=True)
-        >>> optimizer = EControl([x], lr=0.2, compressor=TopK(0.25), prox=L1(1.0))
+        >>> options = {"compressor": TopK(0.25), "feedback": "econtrol", "prox": L1(1.0)}
+        >>> optimizer = EControl([x], lr=0.2, **options)
         >>> for _ in range(200):
         ...     optimizer.zero_grad()
         ...     ((x - torch.tensor([3.0, 0.5, -2.0, 0.0])).square().sum() / 2).backward()

@@ -98,11 +98,15 @@ def nonlinear_bias(
     *,
     reshuffle: bool,
     operator: Callable[..., np.ndarray] = nonlinear_operator,
+    reach: float = 1.5,
 ) -> np.ndarray:
-    """Return their stationary mean less their root, by collocation on a square of nodes."""
+    """Return their stationary mean less their root, by collocation on a square of nodes.
+
+    The square extends by ``reach`` about the root, and must keep clear of any complex root.
+    """
     total = lambda x: sum(operator(i, *x) for i in range(4))  # noqa: E731
     root, line = optimize.root(total, [0, 0], tol=1e-14).x, chebyshev.chebpts1(nodes)
-    inverse, reach = np.linalg.inv(chebyshev.chebvander(line, nodes - 1)), 1.5
+    inverse = np.linalg.inv(chebyshev.chebvander(line, nodes - 1))
     offsets = reach * np.array(np.meshgrid(line, line, indexing="ij")).reshape(2, -1)
     maps = []
     for i in range(4):

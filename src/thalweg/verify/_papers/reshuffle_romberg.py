@@ -62,7 +62,7 @@ def _solve(auc: _games.Auc, way: str, tuned: dict[str, Any], seed: int) -> dict[
 def _not_monotone() -> dict[str, Any]:
     """Return the exact orders on such a game, and the solver's errors from a far start."""
     bias = functools.partial(
-        _games.nonlinear_bias, NODES, reshuffle=True, operator=_games.wavy_operator
+        _games.nonlinear_bias, NODES, reshuffle=True, operator=_games.wavy_operator, reach=0.4
     )
     orders = [
         float(np.polyfit(np.log(_STEPS), np.log(sizes), 1)[0])
