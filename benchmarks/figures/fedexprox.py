@@ -41,9 +41,7 @@ def aggregation() -> str:
 def rounds() -> str:
     """The rounds of each rule, and of Flower's strategies."""
     rows = [
-        {"": label, "all clients": _rounds(f"{rule}, 10 clients")}
-        | {"3 of 10 a round": _rounds(f"{rule}, 3 clients")}
-        for label, rule in RULES.items()
+        {"": label, "all clients": _rounds(f"{rule}, 10 clients")} for label, rule in RULES.items()
     ]
     rows += [{"": label, "all clients": _rounds(name)} for label, name in SERVERS.items()]
     return block(load("fedexprox", "rounds").caption("", "flwr"), table(rows))
@@ -70,8 +68,8 @@ def momentum() -> str:
 def network() -> str:
     """The rounds of a small network."""
     saved, rows = load("fedexprox", "network"), {}
-    for row in saved["rows"]:
-        column = f"{row['lr']:g}" + f", with {10 * row['share']:g} of 10" * (row["share"] < 1)
+    for row in (row for row in saved["rows"] if row["share"] == 1):
+        column = f"{row['lr']:g}"
         taken = median(_runs(row))
         cell = taken if taken < math.inf else f"over {row['limit']}"
         rows.setdefault(row[""], {"Local rate": row[""]})[column] = cell
@@ -90,14 +88,6 @@ def check() -> str:
         "steps, and the best constant server step for all:"
     )
     return block(claims("fedexprox"), setting, table(rows))
-
-
-def sampled() -> str:
-    """The accuracy of late rounds, where no point fits all clients."""
-    saved, rows = load("fedexprox", "sampled"), {}
-    for row in saved["rows"]:
-        rows.setdefault(row[""], {"": row[""]})[row["data"]] = spread(row["accuracy"], ".1%")
-    return block(saved.caption("", "flwr"), table(rows.values()))
 
 
 def gain() -> str:

@@ -43,18 +43,6 @@ def memory() -> str:
     return block(saved.caption(setting), table(saved["rows"]))
 
 
-def clean() -> str:
-    """The true neighbours that are found in clean data."""
-    saved, rows = load("neighbors", "clean"), {}
-    for row in saved["rows"]:
-        rows.setdefault(row[""], {"Rows": row[""]})[f"{row['rows']:,}"] = f"{row['found']:.0%}"
-    setting = (
-        "The share of each row's 10 true neighbours that the default finds. The sentences are "
-        "embedded by all-MiniLM-L6-v2."
-    )
-    return block(saved.caption(setting), table(rows.values()))
-
-
 def gain() -> str:
     """The README's cell."""
     return f"{_faster(*PCA):.1f}× the queries a second of scikit-learn's or FAISS's PCA search"

@@ -91,7 +91,7 @@ def _read(returned: Any) -> dict[str, Any]:
         curve = [(float(x), float(y)) for x, y in (() if points is None else points)]
     except (TypeError, ValueError, RuntimeError):
         raise InputError("run must return 'curve' as a list of (x, y) numbers.") from None
-    outcome = {
+    outcome: dict[str, Any] = {
         "values": {name: v if math.isfinite(v) else None for name, v in values.items()},
         "curve": [point for point in curve if all(map(math.isfinite, point))],
     }
