@@ -84,7 +84,7 @@ def test_a_frames_categories_are_filled_and_its_labels_pass_through(wine):
 def test_what_a_table_cannot_do_is_refused(wine):
     imputer = DeepMatrixImputer().fit(wine)
     for call, message in [
-        (lambda: DeepMatrixImputer(solver="gd").fit(wine), 'need dense data and solver="als"'),
+        (lambda: DeepMatrixImputer(solver="gd").fit(wine), 'need solver="als" and no sparse'),
         (lambda: DeepMatrixImputer(layout="matrix").fit(wine), "Categories"),
         (lambda: imputer.predict_entries([0], [4]), "does not hold numbers"),
         (lambda: imputer.transform(wine.assign(alcohol="much")), "'alcohol' held numbers"),

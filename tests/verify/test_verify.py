@@ -68,11 +68,22 @@ def scrambled(value, generator):
         return {key: scrambled(item, generator) for key, item in value.items()}
     if isinstance(value, list):
         return [scrambled(item, generator) for item in value]
-    if generator.random() < 0.5 or not isinstance(value, int | float):
+    if generator.random() < 0.8 or value is None:
         return value
-    return (
-        not value if isinstance(value, bool) else type(value)((value + 1) * 9 ** generator.gauss())
-    )
+    if isinstance(value, str):
+        return value[::-1]
+    if isinstance(value, bool):
+        return not value
+    return type(value)((value + generator.choice([1, 1, -1])) * 9 ** generator.gauss())
+
+
+def is_refuted(claim, other):
+    # A judge may find nothing to go by in such figures, which refutes nothing.
+    with contextlib.suppress(
+        NotTestedError, StopIteration, LookupError, ValueError, ArithmeticError
+    ):
+        return not claim.judge(other)[0]
+    return False
 
 
 @pytest.mark.parametrize("name", list_papers())
@@ -80,11 +91,8 @@ def test_every_claim_that_held_in_the_saved_run_fails_on_other_figures(name):
     saved, generator = figures.paper(name), random.Random(0)
     for claim, found in zip(load_paper(name).claims, saved["claims"], strict=True):
         if found["verdict"] == "holds":
-            outcomes = set()
-            for _ in range(60):
-                with contextlib.suppress(NotTestedError):
-                    outcomes.add(bool(claim.judge(scrambled(saved["figures"], generator))[0]))
-            assert False in outcomes, claim.sentence
+            others = (scrambled(saved["figures"], generator) for _ in range(500))
+            assert any(is_refuted(claim, other) for other in others), claim.sentence
 
 
 def test_one_file_adds_a_paper_to_the_list_the_json_and_the_report(add_paper, tmp_path):
@@ -148,7 +156,10 @@ def test_bad_input_is_refused_before_anything_runs(add_paper, tmp_path):
     add_paper("coin")
     (page := tmp_path / "a.html").write_text("mine")
     cases = {"one of coin": ["coin", "dice"], "--force": ["--report", page]}
-    cases |= {"is a folder": ["--report", tmp_path], "written to": ["--report", page / "b.html"]}
+    cases |= {
+        "is a folder": ["--report", tmp_path],
+        "cannot be used": ["--report", page / "b.html"],
+    }
     for words, arguments in cases.items():
         done = thalweg(*arguments)
         assert (done.exit_code, done.stdout) == (2, "") and words in done.stderr

@@ -219,7 +219,7 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
         possible = self.layout != "matrix" and self.solver == "als" and not sparse.issparse(matrix)
         if not possible and (categorical or self.layout == "table"):
             raise InputError(
-                'Categories and layout="table" need dense data and solver="als", and cannot be '
+                'Categories and layout="table" need solver="als" and no sparse data, and cannot be '
                 'fitted with layout="matrix".'
             )
         return possible and (
@@ -359,7 +359,7 @@ class DeepMatrixImputer(OneToOneFeatureMixin, TransformerMixin, VersionedEstimat
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        tags.input_tags.allow_nan, tags.input_tags.sparse = True, self.layout != "table"
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
