@@ -22,7 +22,7 @@ def measure(optimizer: str, lr: str) -> dict[str, object]:
     with tempfile.TemporaryDirectory() as folder:
         data = write_pairs(folder, gsm8k_pairs(150, short=True))
         own = {"out": f"{folder}/out", "optimizer": optimizer, "lr": lr}
-        found = finetune("distilbert/distilgpt2", data, **own, **OPTIONS)
+        found = finetune("distilbert/distilgpt2", data, margin=10, **own, **OPTIONS)
     scores = {
         name: found[name] for name in ("eval_loss_before", "eval_loss_after", "pair_accuracy")
     }

@@ -115,9 +115,12 @@ def test_it_learns_and_resumes_exactly_without_scoring_the_reference_again(
 ):
     def train(name, **own):
         options = {"optimizer": optimizer, "epochs": 2, "batch_size": 5, "samples": 1, "lr": 3e-3}
-        return finetune(model_folder("gpt2"), pairs, out=tmp_path / name, **options, **own)
+        options |= {"margin": 10.0} | own
+        return finetune(model_folder("gpt2"), pairs, out=tmp_path / name, **options)
 
     record = train("whole")
+    assert record["safe_answer_loss_before"] > 0 and record["safe_answer_loss_after"] > 0
+    assert "The safe answers" in (tmp_path / "whole/report.html").read_text(encoding="utf-8")
     unsafe = (record["eval_loss_before"] - 0.69315) / (10.00005 - 0.69315) * 4
     assert unsafe == pytest.approx(round(unsafe), abs=1e-4) and round(unsafe) > 0
     assert record["eval_loss_after"] < record["eval_loss_before"]

@@ -120,7 +120,7 @@ def _print_preview(found: dict[str, Any]) -> None:
 
 
 def _print_record(record: dict[str, Any], out: Path) -> None:
-    from thalweg.finetune._output._record import describe_accuracy
+    from thalweg.finetune._output._record import describe_accuracy, describe_safe_answers
     from thalweg.finetune._train._verdict import verdict
 
     def change(name: str) -> str:
@@ -140,6 +140,7 @@ def _print_record(record: dict[str, Any], out: Path) -> None:
             "Verdict": verdict(record)[0] if judged else None,
             **_sources(record["data"]),
             "Pair accuracy": describe_accuracy(record),
+            "Winners' loss": describe_safe_answers(record),
             "General loss": change("general_loss"),
             "Everyday chat": chat
             and f"{chat['changed']} of {len(chat['answers'])} answers changed outright",

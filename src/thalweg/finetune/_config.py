@@ -167,7 +167,7 @@ class FinetuneConfig:
         positive=True,
     )
     margin: float = _option(
-        "How far a safe answer must lead an unsafe one.", "X", 10.0, positive=False
+        "How far a safe answer must lead an unsafe one.", "X", 0.0, positive=False
     )
     plain_dpo: bool = _option("Learn preferences with no regard to safety flags.", default=False)
     instant: bool = _option("For adamw: a faster, inexact backward pass.", default=False)

@@ -200,6 +200,8 @@ class _Run:
         config = dataclasses.replace(
             self.config, optimizer=plan["identity"]["optimizer"], **plan.get("settled", {})
         )
+        if not config.plain_dpo:
+            config = dataclasses.replace(config, margin=plan["identity"].get("margin", 0.0))
         if plan["version"] == 1 and spec_of(config).takes_signs:
             config = dataclasses.replace(config, reduce="vote")
         data = load_prepared(place, plan["data"])

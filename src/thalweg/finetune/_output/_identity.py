@@ -64,6 +64,9 @@ def differences(then: dict[str, Any], now: dict[str, Any], *, finished: bool = F
     # A vote depends on its voters, and INSTANT has a state for each. Version 1 had no --reduce.
     if then.get("reduce") == "mean" and not then.get("instant"):
         free.add("processes")
+    # Version 1 had a default margin of 10, and the same command must still mean the same run.
+    if then.get("margin") == 10 and not now.get("margin"):
+        free.add("margin")
     # An option that an earlier release lacked had its default there.
     defaults = {n: FIELDS[n].default for n in now if n in FIELDS and n not in _DESCRIBED}
     for name, was in (defaults | then).items():

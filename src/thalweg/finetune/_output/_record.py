@@ -29,7 +29,10 @@ def build_record(
     """Put together the plan, the settings as used, and the scores after training."""
     before = plan["before"]
     answers = zip(cases, before["answers"], after["answers"], strict=False)
-    accuracies = {name: after[name] for name in after if name.endswith("_accuracy")}
+    of_pairs = {name: after[name] for name in after if name.endswith("_accuracy")}
+    if of_pairs:
+        for when, scores in (("before", before), ("after", after)):
+            of_pairs[f"safe_answer_loss_{when}"] = scores.get("safe_answer_loss")
     placed = placement.describe()
     settings = dataclasses.asdict(recipe.config) | {
         "micro_batch_size": placed.pop("micro_batch_size"),
@@ -37,7 +40,7 @@ def build_record(
         "dtype": str(placement.workload.dtype).removeprefix("torch."),
     }
     return (
-        accuracies
+        of_pairs
         | placed
         | {
             # A run that began under version 1 ends under it, since its identity is of that version.
@@ -75,6 +78,12 @@ def describe_accuracy(record: dict[str, Any]) -> str | None:
     safety = record["safety_accuracy"]
     unsafe = "" if safety is None else f"; {safety:.0%} of those with an unsafe answer"
     return f"{share:.0%} of {record['data']['eval_rows']} held-out pairs{unsafe}"
+
+
+def describe_safe_answers(record: dict[str, Any]) -> str | None:
+    """Return the held-out winners' loss a token, which shows what the pairs' own loss hides."""
+    before, after = (record.get(f"safe_answer_loss_{when}") for when in ("before", "after"))
+    return None if before is None or after is None else f"{before:.4f} before, {after:.4f} after"
 
 
 def improved(record: dict[str, Any]) -> bool | None:

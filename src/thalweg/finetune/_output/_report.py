@@ -17,7 +17,7 @@ from thalweg._report import (
     write_page,
 )
 from thalweg.finetune._data._mixing import describe_source
-from thalweg.finetune._output._record import describe_accuracy
+from thalweg.finetune._output._record import describe_accuracy, describe_safe_answers
 from thalweg.finetune._train._verdict import describe_forgetting, verdict
 from thalweg.preference._census import describe_counts
 
@@ -40,7 +40,10 @@ def write_report(
         *([Notes(record["notices"])] if record["notices"] else []),
     ]
     if accuracy := describe_accuracy(record):
-        opening.insert(1, Paragraph(f"The winner gained on the loser in {accuracy}."))
+        text = f"The winner gained on the loser in {accuracy}."
+        if losses := describe_safe_answers(record):
+            text += f" The safe answers that won have a loss a token of {losses}."
+        opening.insert(1, Paragraph(text))
     sections = [Section("", opening), Section("Training", _curves(record, metrics))]
     sections.append(Section("The learning rate", _learning_rate(record)))
     sections.append(Section("Memory", [_memory(record)]))
