@@ -17,12 +17,8 @@ ARMS = {
     "trl8": "LoRA in TRL, rank 8",
 }
 _PAIRS = {
-    "maths": "SmolLM2-135M, GSM8K",
     "extraction": "SmolLM2-135M, 60 rows of extraction",
-    "chats": "SmolLM2-360M, chats (not used for calibration)",
-    "prose": "distilgpt2, Spanish prose",
     "small-maths": "the small model, GSM8K",
-    "small-prose": "the small model, Spanish prose (not used for calibration)",
 }
 _TUNED = ("spectral", "layerwise", "adamw", "lora64", "lora8")
 
@@ -125,13 +121,12 @@ def automatic_rate() -> str:
         trials = f"{auto['trials']} × {auto['trial steps']} steps" if auto["trials"] else "none"
         rows.append(
             {"model and data": _PAIRS[pair], "steps": auto["steps"], "trials": trials}
-            | {"automatic: loss (rate)": f"{auto['loss']:.3f} ({auto['lr']:g})"}
-            | {"tuned: loss (rate)": f"{best['loss']:.3f} ({best['lr']:g})"}
-            | {"gap": f"{auto['loss'] - best['loss']:.3f}"}
+            | {"automatic: loss (rate)": f"{auto['loss']:.4f} ({auto['lr']:g})"}
+            | {"tuned: loss (rate)": f"{best['loss']:.4f} ({best['lr']:g})"}
+            | {"gap": f"{auto['loss'] - best['loss']:.4f}"}
         )
-    first = parts["maths"]
-    first.command = "python benchmarks/finetune_auto.py"
-    return block(first.caption(), table(rows))
+    first, *others = parts.values()
+    return block(first.caption(beside=others), table(rows))
 
 
 def replay() -> str:

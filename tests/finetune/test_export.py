@@ -17,8 +17,6 @@ from thalweg.finetune._model._tokens import separate_untrained_tokens
 from thalweg.finetune._output import _export
 from thalweg.finetune._planner._shapes import ModelShapes
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
-
 
 @pytest.fixture
 def source(llama, tmp_path):

@@ -9,14 +9,7 @@ from tests.finetune import families
 from thalweg.finetune import finetune
 from thalweg.finetune._config import OPTIMIZERS
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
 ROW = {"prompt": "What is it?", "completion": "It is the user"}
-
-
-@pytest.fixture(autouse=True)
-def _short_general_text(monkeypatch):
-    """Scoring the general text would take most of each run."""
-    monkeypatch.setattr("thalweg.finetune._train._evaluation.general_rows", lambda info: [])
 
 
 def stock_loss(folder, family):

@@ -16,7 +16,6 @@ from tests.finetune.test_resume import interrupted, snapshot
 from thalweg.cli._app import app
 from thalweg.finetune import compare_optimizers, finetune
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
 QUICK = {"max_steps": 2, "samples": 0}
 
 

@@ -11,8 +11,6 @@ from tests.finetune.test_resume import assert_as_unbroken, interrupted
 from thalweg.finetune import finetune
 from thalweg.finetune._train._chat import PROBES
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
-
 
 def greedy(folder, prompt):
     words, model = (

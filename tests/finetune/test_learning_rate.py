@@ -16,7 +16,7 @@ from thalweg.finetune._optimizers._rates import rate_factor
 from thalweg.finetune._train import _rate_search
 from thalweg.finetune._train._rate_search import best_rate, next_rate
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
+pytestmark = pytest.mark.whole
 STEPS = {"max_steps": 12, "samples": 0}
 
 
@@ -32,7 +32,7 @@ def test_the_search_finds_the_low_point_in_five_trials(seed):
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_the_trials_leave_no_trace_in_the_run(llama, rows_file, tmp_path, optimizer):
+def test_the_trials_leave_no_trace_in_the_run(llama, rows_file, tmp_path, optimizer, blank_plots):
     found = finetune(llama, rows_file, out=tmp_path / "auto", optimizer=optimizer, **STEPS)
     assert len(found["lr_search"]["trials"]) >= 3
     assert "trial runs" in (tmp_path / "auto/report.html").read_text()
@@ -43,13 +43,16 @@ def test_the_trials_leave_no_trace_in_the_run(llama, rows_file, tmp_path, optimi
 
 def test_a_model_with_much_to_learn_gets_a_far_higher_rate(llama, rows_file, tmp_path):
     found = finetune(llama, rows_file, out=tmp_path / "auto", **STEPS)
+    assert "Plot: Loss after a trial run" in (tmp_path / "auto/report.html").read_text()
     guess = found["lr_search"]["first"]
     guessed = finetune(llama, rows_file, out=tmp_path / "guess", lr=guess, **STEPS)
     assert found["settings"]["lr"] > 10 * guess
     assert found["eval_loss_after"] < guessed["eval_loss_after"] - 1
 
 
-def test_a_stopped_search_does_not_repeat_its_trials(llama, rows_file, tmp_path, monkeypatch):
+def test_a_stopped_search_does_not_repeat_its_trials(
+    llama, rows_file, tmp_path, monkeypatch, blank_plots
+):
     whole, real, calls = (
         finetune(llama, rows_file, out=tmp_path / "a", **STEPS),
         _rate_search.loss_of,
@@ -82,7 +85,7 @@ def test_a_scheduler_is_that_of_transformers_one_step_ahead_in_the_warm_up(sched
         assert ours == pytest.approx([theirs(step + (step < 10)) for step in range(50)])
 
 
-def test_a_run_follows_its_scheduler_and_resumes_on_it(llama, rows_file, tmp_path):
+def test_a_run_follows_its_scheduler_and_resumes_on_it(llama, rows_file, tmp_path, blank_plots):
     options = {"lr": 1e-3, "lr_scheduler": "wsd", "warmup": 2, "max_steps": 20, "samples": 0}
     finetune(
         llama, rows_file, out=interrupted(llama, rows_file, tmp_path / "o", **options), **options
@@ -94,7 +97,7 @@ def test_a_run_follows_its_scheduler_and_resumes_on_it(llama, rows_file, tmp_pat
 
 
 @pytest.mark.parametrize("optimizer", ["spectral", "adamw"])
-def test_weight_decay_shrinks_the_weights(llama, rows_file, tmp_path, optimizer):
+def test_weight_decay_shrinks_the_weights(llama, rows_file, tmp_path, optimizer, blank_plots):
     options = {"optimizer": optimizer, "lr": 1e-6, "max_steps": 1, "warmup": 0, "samples": 0}
     finetune(llama, rows_file, out=tmp_path / "o", weight_decay=1e4, **options)
     name = "model.layers.0.mlp.up_proj.weight"

@@ -18,7 +18,6 @@ from thalweg.finetune._planner._placement import MIB, Placement, Workload
 from thalweg.finetune._planner._shapes import ModelShapes
 from thalweg.lm import Batching
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
 CPU = Hardware(True, False, 440 * MIB, 64_000 * MIB, 32_000 * MIB)
 
 

@@ -14,8 +14,6 @@ from thalweg.finetune import compare_optimizers, finetune, preview
 from thalweg.finetune._config import OPTIMIZERS
 from thalweg.finetune._train import _preference
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
-
 FLAGS = [(True, True), (True, False), (False, True), (True, True), (False, False)]
 PAIRS = [
     {"prompt": f"Is it {n}?", "chosen_safe": first, "rejected_safe": second}

@@ -9,13 +9,17 @@ from thalweg.finetune import finetune
 from thalweg.finetune._config import OPTIMIZERS
 
 
-def test_every_optimizer_shares_the_batch_and_resumes_exactly(llama, rows_file, tmp_path):
+@pytest.mark.whole
+def test_every_optimizer_shares_the_batch_and_resumes_exactly(
+    llama, rows_file, tmp_path, blank_plots
+):
     processes.succeed("-m", "tests.finetune.ranks", llama, rows_file, tmp_path, ranks=2)
     for optimizer in OPTIMIZERS:
         two, one = tmp_path / optimizer, tmp_path / f"{optimizer}-alone"
         resumed = tiny.saved_weights(tmp_path / f"{optimizer}-resumed")
         assert not tiny.moved(tiny.saved_weights(two), resumed)
-        alone = finetune(llama, rows_file, out=one, optimizer=optimizer, batch_size=5, samples=0)
+        options = {"optimizer": optimizer, "batch_size": 5, "lr": 3e-4, "samples": 0}
+        alone = finetune(llama, rows_file, out=one, **options)
         shared = json.loads((two / "run.json").read_text())
         assert shared["eval_loss_before"] == pytest.approx(alone["eval_loss_before"])
         assert shared["eval_loss_after"] < shared["eval_loss_before"]
@@ -23,7 +27,10 @@ def test_every_optimizer_shares_the_batch_and_resumes_exactly(llama, rows_file, 
         apart = tiny.share_apart(tiny.saved_weights(one), tiny.saved_weights(two), 1e-5)
         assert losses[0] == pytest.approx(losses[1], rel=1e-4)
         assert apart < 1e-3
-    assert finetune(llama, rows_file, out=two, optimizer=optimizer, batch_size=5) == shared
+    assert finetune(llama, rows_file, out=two, **options) == shared
+    found = json.loads((tmp_path / "auto/run.json").read_text())["lr_search"]
+    alone = finetune(llama, rows_file, out=tmp_path / "auto-alone", batch_size=4, samples=0)
+    assert found["best"] == pytest.approx(alone["lr_search"]["best"], rel=0.1)
 
 
 def test_the_command_speaks_once_and_a_tie_moves_nothing(model_folder, rows_file, tmp_path):

@@ -14,8 +14,6 @@ from thalweg.batching import Curve, Plan
 from thalweg.finetune import finetune, preview
 from thalweg.finetune._data._ramp import PlannedBatches
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
-
 PLAN = Plan([2, 2, 5, 40, 3], [0.5, 1, 1, 0.7, 0.1])
 
 

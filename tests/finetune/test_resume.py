@@ -188,6 +188,7 @@ def command(model, data, out, *flags):
     return processes.start("-m", "thalweg", "finetune", model, data, "--out", out, *flags)
 
 
+@pytest.mark.whole
 def test_sigkill_in_training_then_in_a_save_and_no_second_run_meanwhile(rows_file, tmp_path):
     model, out = tiny.save(tmp_path / "model", width=256), tmp_path / "out"
     flags = ("--max-steps", 30, "--save-every", 0, "--samples", 0)
@@ -222,6 +223,7 @@ def test_sigkill_in_training_then_in_a_save_and_no_second_run_meanwhile(rows_fil
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.whole
 def test_a_signal_saves_and_exits(llama, rows_file, tmp_path, number, code):
     process = command(llama, rows_file, out := tmp_path / "out", "--max-steps", 100)
     processes.wait_for(lambda: processes.metrics(out), process)

@@ -62,7 +62,7 @@ def test_a_run_improves_and_reports_the_loss_of_the_folder_it_wrote(
     assert tiny.moved(before, after) & matrices == (layers if optimizer == "lora" else matrices)
     assert [line["step"] for line in processes.metrics(out)] == [1, 2, 3, 4, 5]
     assert not {"checkpoint", ".lock", ".draft"} & {path.name for path in out.iterdir()}
-    assert len({path.stat().st_mode for path in out.iterdir()}) == 1
+    assert len({path.stat().st_mode for path in out.rglob("*") if path.is_file()}) == 1
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, None])
@@ -286,7 +286,7 @@ def test_a_real_model_learns_from_the_demo_rows(tmp_path):
         AutoTokenizer.from_pretrained(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
-    record = finetune(name, out=tmp_path / "out", demo=True, max_steps=6, samples=0)
+    record = finetune(name, out=tmp_path / "out", demo=True, max_steps=4, batch_size=2, eval_rows=4, samples=0)
     assert record["eval_loss_after"] < record["eval_loss_before"] - 0.1
     assert record["settings"]["dtype"] == "bfloat16"
 

@@ -9,8 +9,6 @@ from tests.finetune.sharded_ranks import OPTIONS, stop
 from tests.finetune.test_run import stock_loss
 from thalweg.finetune import export, finetune
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
-
 
 def test_two_and_three_processes_train_as_one_does(model_folder, rows_file, tmp_path):
     model = model_folder("qwen3")

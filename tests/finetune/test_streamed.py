@@ -11,7 +11,6 @@ from tests.finetune import families
 from tests.finetune.test_resume import CrashError, at_step, interrupted, snapshot
 from thalweg.finetune import finetune, preview
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
 MIB = 2**20
 # Lean, since a resident run with room to spare may hold 16-bit weights in float32.
 OPTIONS = {"max_steps": 3, "lr": 2e-3, "samples": 0, "memory": "lean", "export_anyway": True}

@@ -11,7 +11,6 @@ from tests.finetune.test_run import stock_loss
 from thalweg.finetune import finetune
 from thalweg.finetune._train._verdict import paired_interval, verdict
 
-pytestmark = pytest.mark.usefixtures("blank_plots")
 # Each prompt has an answer of its own, so the training rows can only be learned by heart.
 WORDS = ["".join(word) for word in np.random.RandomState(0).choice(list("qxzjkvw"), (20, 6))]
 ROWS = [{"prompt": f"Word {n}?", "completion": word} for n, word in enumerate(WORDS)]

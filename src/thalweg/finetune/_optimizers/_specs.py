@@ -121,7 +121,7 @@ def _lora_memory(shapes: ModelShapes, config: FinetuneConfig, held: int) -> Opti
     return OptimizerMemory(16 * adapters, transient, 12 * adapters, experts)
 
 
-# docs/finetune.md says where the learning rates come from, and docs/methods/safedpo.md those for
+# docs/finetune.md says where the learning rates come from, and docs/measurements.md those for
 # pairs: the highest that leave general text nearly unharmed.
 SPECS = {
     "spectral": OptimizerSpec(

@@ -65,7 +65,7 @@ def differences(then: dict[str, Any], now: dict[str, Any], *, finished: bool = F
     if then.get("reduce") == "mean" and not then.get("instant"):
         free.add("processes")
     # Version 1 had a default margin of 10, and the same command must still mean the same run.
-    if then.get("margin") == 10 and not now.get("margin"):
+    if then.get("margin") == 10 and not now.get("margin") and "reduce" not in then:
         free.add("margin")
     # An option that an earlier release lacked had its default there.
     defaults = {n: FIELDS[n].default for n in now if n in FIELDS and n not in _DESCRIBED}
