@@ -65,6 +65,7 @@ nav:
       - Using and sharing a model: serving.md
       - Config files and trackers: iterating.md
       - In your own Trainer: trainers.md
+      - A loss in less memory: lm.md
       - On a GPU: gpu.md
       - Several machines: machines.md
       - Fair comparison: compare.md
@@ -72,6 +73,7 @@ nav:
       - Methods together: together.md
       - Control programs: evolve.md
       - Tables of numbers: tables.md
+      - Graphs and hypergraphs: graphs.md
   - Methods:
       - methods/spectral.md
       - methods/absignsgd.md
@@ -95,6 +97,8 @@ nav:
       - methods/mles.md
   - Look up:
       - Benchmarks: benchmarks.md
+      - Measurements of the methods: measurements.md
+      - Details of the methods: details.md
       - Stored formats: formats.md
       - Commands: commands.md
       - Contributing: contributing.md

@@ -50,6 +50,11 @@ def pick(rows: Iterable[Mapping[str, Any]], *columns: str) -> list[dict[str, Any
     return [{column: row.get(column) for column in columns} for row in rows]
 
 
+def relabel(rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Return the rows with the manual's word, "baseline", where a saved column says "peer"."""
+    return [{key.replace("peer", "baseline"): cell for key, cell in row.items()} for row in rows]
+
+
 def block(*parts: str) -> str:
     """Join paragraphs and tables. A paragraph on one line is wrapped."""
     options = {"width": 100, "break_long_words": False, "break_on_hyphens": False}

@@ -1,12 +1,12 @@
-"""The figures of AdamAR's card."""
+"""The figures of AdamAR."""
 
-from . import at_least, block, claimed, claims, load, paper, ratio, table, targets
+from . import block, claims, load, paper, ratio, table
 
 NAME, DENSE, SPARSE, LARGE = "adaptive-regularization", "dense fused AdamW", "SparseAdam", 2_000_000
 
 
 def speed() -> str:
-    """A step's time on both tables, and the targets."""
+    """A step's time on both tables."""
     saved, rows = load("adaptive_regularization", "step"), {}
     for row in saved["rows"]:
         rows.setdefault(row[""], {"": row[""]})[f"ms at {row['rows']:,} rows"] = row["ms"]
@@ -14,14 +14,12 @@ def speed() -> str:
         "Lookup, backward and step on a table of width 32, with 2,048 × 26 fresh Zipf IDs a step, "
         f"on one thread. Medians and ranges of {len(saved['rows'][0]['ms'])} turns."
     )
-    plain = _faster("AdamAR, plain torch", SPARSE)
-    goals = targets(
-        at_least("At 2M rows, `AdamAR`'s speed ÷ dense AdamW's", _faster("AdamAR", DENSE), 8, "×"),
-        at_least("Its speed ÷ SparseAdam's", _faster("AdamAR", SPARSE), 1.3, "×"),
-        at_least("The same in plain torch", plain, 0.75, "×"),
-        claimed("No collapse over four epochs of MovieLens", NAME, "without collapse", full=True),
+    dense, sparse = (_faster("AdamAR", baseline) for baseline in (DENSE, SPARSE))
+    found = (
+        f"At {LARGE:,} rows, `AdamAR` is {dense:.0f} times as fast as dense AdamW, and "
+        f"{sparse:.1f} times as fast as `SparseAdam`."
     )
-    return block(saved.caption(setting, "torch"), table(rows.values()), goals)
+    return block(saved.caption(setting, "torch"), table(rows.values()), found)
 
 
 def epochs() -> str:
@@ -39,10 +37,14 @@ def epochs() -> str:
     return block(claims(NAME, full=True), table(rows))
 
 
-def gain() -> str:
-    """The README's cell."""
-    dense, sparse = (_faster("AdamAR", peer) for peer in (DENSE, SPARSE))
-    return f"At 2M rows, {dense:.0f}× as fast as dense AdamW and {sparse:.1f}× SparseAdam"
+def result() -> str:
+    """The one result on the method's page."""
+    epochs = paper(NAME, full=True)["figures"]["epochs"]
+    decayed, plain = epochs["AdamAR"], epochs["AdamAR, lr 0.01, alpha 0"]
+    return block(
+        f"After {len(plain)} epochs on MovieLens, `AdamAR` has a test AUC of {decayed[-1]:.3f}. "
+        f"Without the decay, the AUC falls from {plain[0]:.3f} to {plain[-1]:.3f}."
+    )
 
 
 def _faster(name: str, peer: str) -> float:

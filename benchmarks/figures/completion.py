@@ -1,4 +1,4 @@
-"""The figures of DeepMatrixImputer's card."""
+"""The figures of DeepMatrixImputer."""
 
 from statistics import median
 
@@ -38,7 +38,7 @@ def tables() -> str:
             cell += f" in {row['seconds']:.2g} s"
         rows.setdefault(row["data"], {"": row["data"]})[row["method"]] = cell
     setting = (
-        "15% of the cells are hidden, under one mask. A cell has the numbers' RMSE in column "
+        "15% of the cells are hidden, under one mask. A cell has the numbers' RMSE in standard "
         "deviations, the share of wrong categories, and the CPU time on one thread. `linear` is "
         "the default `IterativeImputer`, and `forest` is five rounds of it with random forests of "
         "50 trees. Both get standardised columns and an indicator for each category. That suits "
@@ -63,11 +63,13 @@ def scaling() -> str:
     return block(saved.caption("A fit on sparse input of rank 5."), table(saved["rows"]))
 
 
-def gain() -> str:
-    """The README's cell."""
+def result() -> str:
+    """The one result on the method's page."""
     faster = span((_faster(data, SOFT) for data in DATA), ".0f")
-    wins = f"{_wins(SOFT)} of {len(DATA)} data sets"
-    return f"Less error than tuned SoftImpute on {wins}, {faster}× as fast"
+    return block(
+        f"It has a lower error than tuned SoftImpute on {_wins(SOFT)} of {len(DATA)} matrices, "
+        f"and is {faster} times as fast."
+    )
 
 
 def _race(data: str) -> dict[str, tuple[float, list[float]]]:

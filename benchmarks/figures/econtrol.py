@@ -1,4 +1,4 @@
-"""The figures of EControl's card."""
+"""The figures of EControl."""
 
 from statistics import median
 
@@ -29,8 +29,8 @@ def link() -> str:
     density = sent["rows"][0]["optimum's density"]
     setting = f"At the optimum, {density:.0%} of the weights are not zero."
     findings = (
-        f"At 10 Mbit/s the best setting is {_less('link', DDP):.0f} times as fast as DDP, and "
-        f"{_less('link', POWER):.0f} times as fast as PowerSGD. Of the gain over DDP, a factor of "
+        f"At 10 Mbit/s the best setting is {_less('link', POWER):.0f} times as fast as PowerSGD. "
+        "Of the gain over DDP, a factor of "
         f"{_less('bytes', DDP, AVERAGING):.1f} is dual averaging's shorter run, which needs no "
         "compression. `TopK` with its default, classic feedback sends "
         f"{_less('bytes', DDP, 'classic, TopK'):.0f} times fewer bytes than DDP, and "
@@ -60,10 +60,13 @@ def check() -> str:
     return block(claims("econtrol"), table(rows))
 
 
-def gain() -> str:
-    """The README's cell."""
+def result() -> str:
+    """The one result on the method's page."""
     fewer, faster = _less("bytes", DDP), _less("link", DDP)
-    return f"At best, {fewer:.0f}× fewer bytes than DDP, and {faster:.0f}× less time at 10 Mbit/s"
+    return block(
+        f"On a sparse linear classifier, the best setting sends {fewer:.0f} times fewer bytes than "
+        f"DDP to reach the same loss, and is {faster:.0f} times as fast over a 10 Mbit/s link."
+    )
 
 
 def _less(part: str, peer: str, ours: str | tuple[str, ...] = OURS) -> float:

@@ -1,9 +1,8 @@
-"""The figures of the equivariant networks' card."""
+"""The figures of the equivariant networks."""
 
 import math
-from statistics import median
 
-from . import at_least, at_most, block, claimed, load, ratio, table, targets
+from . import block, load, ratio, table
 
 NAME, OURS, DENSE = "equivariant", "ours", "nn.Linear"
 
@@ -32,38 +31,18 @@ def graphs() -> str:
         {"nodes": r["nodes"], "graphs": r["graphs"], "pairs confused": r["confused"], "ms": r[OURS]}
         for r in analyser["rows"]
     ]
-    return block(
-        layers.caption(setting), table(layers["rows"]), analyser.caption(analysed), table(rows)
-    )
-
-
-def goals() -> str:
-    """The targets."""
-    emlp, sizes = load(NAME, "emlp")["rows"], load(NAME, "graphs")["rows"]
-    slowest = {True: 0.0, False: 0.0}
-    for row in load(NAME, "layers")["rows"]:
-        dense = row["path"] == "DenseMixer"
-        slowest[dense] = max(slowest[dense], ratio(row[OURS], row[DENSE]))
-    build = min(row["EMLP's build"] / median(row["build"]) for row in emlp)
-    small, large = (next(row for row in sizes if row["nodes"] == n) for n in (32, 256))
+    small, large = (next(row for row in layers["rows"] if row["nodes"] == n) for n in (32, 256))
     power = math.log(ratio(large["closed"], small["closed"]), 256 / 32)
-    return targets(
-        at_least("Speed ÷ `nn.Linear`'s on `symmetric(64)`", _faster("symmetric(64)"), 5, "×"),
-        at_most("Time ÷ `nn.Linear`'s, off the dense path", slowest[False], 1.2, "×"),
-        at_most("The same on the dense path", slowest[True], 1.2, "×"),
-        at_least("Speed of building ÷ EMLP's", build, 500, "×"),
-        at_least("Speed of a pass ÷ EMLP's", min(ratio(r["EMLP"], r[OURS]) for r in emlp), 15, "×"),
-        at_most("The power of n in a graph layer's time, from 32 to 256 nodes", power, 2.2),
-        claimed("Weisfeiler and Leman's count on the graphs of 7 nodes", NAME, "finite depth"),
-    )
+    growth = f"From 32 to 256 nodes, the closed form's time grows as n to the power {power:.2f}."
+    timed = block(layers.caption(setting), table(layers["rows"]), growth)
+    return block(timed, analyser.caption(analysed), table(rows))
 
 
-def gain() -> str:
-    """The README's cell."""
-    peer = min(ratio(row["EMLP"], row[OURS]) for row in load(NAME, "emlp")["rows"])
-    return (
-        f"At least {peer:.0f}× as fast as EMLP; on a set of 64, {_faster('symmetric(64)'):.0f}× "
-        "as fast as `nn.Linear`"
+def result() -> str:
+    """The one result on the method's page."""
+    return block(
+        "On a set of 64 points, a layer's forward and backward pass is "
+        f"{_faster('symmetric(64)'):.0f} times as fast as an `nn.Linear` of the same size."
     )
 
 

@@ -1,4 +1,4 @@
-"""The figures of FedExProx's card."""
+"""The figures of FedExProx."""
 
 import math
 import operator
@@ -18,7 +18,7 @@ RULES = {
 }
 SERVERS = {
     "`FedAdam`, default": "FedAdam, default",
-    "`FedAdam`, best of 5 rates": ADAM,
+    "`FedAdam`, best of 5 learning rates": ADAM,
     "`FedAvgM`, best of 48 settings": "FedAvgM, tuned",
 }
 SPEEDUPS = {
@@ -72,7 +72,7 @@ def network() -> str:
         column = f"{row['lr']:g}"
         taken = median(_runs(row))
         cell = taken if taken < math.inf else f"over {row['limit']}"
-        rows.setdefault(row[""], {"Local rate": row[""]})[column] = cell
+        rows.setdefault(row[""], {"Local learning rate": row[""]})[column] = cell
     return block(saved.caption("", "flwr"), table(rows.values()))
 
 
@@ -90,9 +90,12 @@ def check() -> str:
     return block(claims("fedexprox"), setting, table(rows))
 
 
-def gain() -> str:
-    """The README's cell."""
-    return f"{_rounds('FedProx') / _rounds(OURS):.0f}× fewer rounds than Flower's FedProx"
+def result() -> str:
+    """The one result on the method's page."""
+    return block(
+        f"On kernel least squares with 10 clients, it needs {_rounds(OURS):,.0f} rounds where "
+        f"Flower's `FedProx` needs {_rounds('FedProx'):,.0f}."
+    )
 
 
 def _runs(row: dict) -> list[float]:

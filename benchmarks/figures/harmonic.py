@@ -1,8 +1,8 @@
-"""The figures of HARMONIC's card."""
+"""The figures of HARMONIC."""
 
 from statistics import mean
 
-from . import at_least, at_most, block, load, span, table, targets
+from . import block, load, span, table
 
 OURS, SHARE = "HARMONIC", "÷ plain sum"
 
@@ -27,8 +27,8 @@ def poisson() -> str:
         for name, row in saved.named().items()
     ]
     setting = (
-        "The relative L2 error of three seeds, with 3 × 32 units, at the paper's rate and its "
-        "50,000 steps. The fixed weight on the conditions is the tuned 10,000."
+        "The relative L2 error of three seeds, with 3 × 32 units, at the paper's learning rate "
+        "and its 50,000 steps. The fixed weight on the conditions is the tuned 10,000."
     )
     return block(saved.caption(setting), table(rows))
 
@@ -43,38 +43,17 @@ def kovasznay() -> str:
     ]
     setting = (
         "The relative L2 error at Re 40, with six losses, on one seed. Each method keeps its best "
-        "rate and weight at 8,000 steps."
+        "learning rate and weight at 8,000 steps."
     )
     return block(saved.caption(setting), table(rows))
 
 
-def goals() -> str:
-    """The targets."""
-    host, sizes = load("harmonic", "deepxde").named(), load("harmonic", "aggregator")["rows"]
-    in_host = host["indexing the stack"][SHARE] / host[OURS][SHARE]
-    alone = min(row["conflictfree ÷ ours"] for row in sizes if row["losses"] <= 8)
-    errors = {
-        name: mean(row["errors"]) for name, row in load("harmonic", "poisson").named().items()
-    }
-    plain, faster = _step()
-    return targets(
-        at_most("A step's time ÷ a plain one's", plain, 1.1, "×"),
-        at_least("A step's speed ÷ TorchJD's", faster, 2.5, "×"),
-        at_least("In DeepXDE, its speed ÷ that of indexing the stack", in_host, 2, "×"),
-        at_least("The aggregator's speed ÷ conflictfree's, up to 8 losses", alone, 4, "×"),
-        at_most("The error on Poisson2d-C after 50,000 steps", errors[OURS], 0.1),
-        at_least("ConFIG's error there ÷ ours", errors["ConFIG"] / errors[OURS], 3, "×"),
-    )
-
-
-def gain() -> str:
-    """The README's cell."""
-    plain, faster = _step()
-    return f"A step {faster:.1f}× as fast as TorchJD's, at {plain:.2f}× a plain one's time"
-
-
-def _step() -> tuple[float, float]:
-    """Return our time over a plain sum's, and the faster TorchJD's over ours."""
+def result() -> str:
+    """The one result on the method's page."""
     shares = {name: row[SHARE] for name, row in load("harmonic", "step").named().items()}
-    peer = min(share for name, share in shares.items() if name.startswith("TorchJD"))
-    return shares[OURS], peer / shares[OURS]
+    baseline = min(share for name, share in shares.items() if name.startswith("TorchJD"))
+    return block(
+        f"On a wave equation with four losses, a training step takes {shares[OURS]:.2f} times as "
+        f"long as with a plain sum, and is {baseline / shares[OURS]:.1f} times as fast as with "
+        "TorchJD's UPGrad."
+    )

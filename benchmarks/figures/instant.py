@@ -1,9 +1,9 @@
-"""The figures of INSTANT's card."""
+"""The figures of INSTANT."""
 
 import operator
 from statistics import mean
 
-from . import at_least, at_most, block, load, pick, ratio, table, targets
+from . import block, load, pick, ratio, table
 
 FORWARD, BACKWARD, SAVED = "forward, s", "backward, s", "saved, MiB"
 
@@ -22,7 +22,11 @@ def speed() -> str:
         "block being recomputed."
     )
     single = [row | {"ranks": ", ".join(map(str, row["ranks"]))} for row in layers["rows"]]
-    return block(model.caption(setting, "torch", beside=[layers]), table(rows), table(single))
+    steps = {row[""]: [*map(operator.add, row[FORWARD], row[BACKWARD])] for row in rows}
+    faster = ratio(steps["checkpointing"], steps["INSTANT + checkpointing"])
+    found = f"Under gradient checkpointing, INSTANT makes a whole step {faster:.2f} times as fast."
+    caption = model.caption(setting, "torch", beside=[layers])
+    return block(caption, table(rows), table(single), found)
 
 
 def accuracy() -> str:
@@ -34,25 +38,9 @@ def accuracy() -> str:
         row[run["way"]] = f"{mean(run['accuracy']):.1f}%, {mean(run['loss']):.3f}"
     setting = (
         "Accuracy and loss on 800 images of Fashion-MNIST, after 60 steps of 16. So few images "
-        "leave a standard error of over a point. Each depth has one rate for all."
+        "leave a standard error of over a point. Each depth has one learning rate for all."
     )
     return block(saved.caption(setting), table(rows.values()))
-
-
-def goals() -> str:
-    """The targets."""
-    ways = load("instant", "model").named()
-    steps = {n: [*map(operator.add, way[FORWARD], way[BACKWARD])] for n, way in ways.items()}
-    checkpointed = ratio(steps["checkpointing"], steps["INSTANT + checkpointing"])
-    packed = ways["plain"][SAVED] / ways["INSTANT + pack_saved"][SAVED]
-    runs = load("instant", "accuracy")["rows"]
-    scores = {run["way"]: mean(run["accuracy"]) for run in runs if run["blocks"] == 2}
-    return targets(
-        at_least("The whole backward pass's speed ÷ plain", _faster(), 3, "×"),
-        at_least("Plain saved bytes ÷ those with INSTANT and `pack_saved`", packed, 5, "×"),
-        at_least("A checkpointed step's speed ÷ checkpointing alone", checkpointed, 1.5, "×"),
-        at_most("Points of accuracy lost, last 2 blocks", scores["plain"] - scores["INSTANT"], 2),
-    )
 
 
 def in_finetune() -> str:
@@ -69,15 +57,17 @@ def in_finetune() -> str:
         f"{saved['runs'][0]['before']:.3f}."
     )
     ahead = [f"`{name}`" for name in rows if losses[name, "INSTANT"] < losses[name, "plain"]]
-    finding = f"It ends lower with {', '.join(ahead) or 'none of them'}."
+    finding = f"INSTANT ends at a lower loss with {', '.join(ahead) or 'none of them'}."
     return block(saved.caption(setting), table(rows.values()), finding)
 
 
-def gain() -> str:
-    """The README's cell."""
-    return f"Backward {_faster():.1f}× as fast as plain"
-
-
-def _faster() -> float:
+def result() -> str:
+    """The one result on the method's page."""
     ways = load("instant", "model").named()
-    return ratio(ways["plain"][BACKWARD], ways["INSTANT"][BACKWARD])
+    faster = ratio(ways["plain"][BACKWARD], ways["INSTANT"][BACKWARD])
+    first, *_, last = ways["INSTANT"]["cosine by block"]
+    return block(
+        f"With all of dinov2-small trained, the backward pass is {faster:.1f} times as fast. Its "
+        f"cosine to the exact gradient is {last:.2f} in the last block, and only {first:.2f} in "
+        "the first."
+    )

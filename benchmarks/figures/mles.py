@@ -1,8 +1,8 @@
-"""The figures of the card on MLES."""
+"""The figures of MLES."""
 
 from statistics import median
 
-from . import at_least, at_most, block, load, span, table, targets
+from . import block, load, span, table
 
 BARE = "bare simulation"
 
@@ -20,7 +20,7 @@ def scoring() -> str:
 
 
 def beside_ppo() -> str:
-    """``tune`` beside PPO, and the targets."""
+    """``tune`` beside PPO."""
     pole, lander = load("mles", "cartpole"), load("mles", "lander")
     rows = [
         {"": label, "runs": len(saved["rows"][0][key])}
@@ -31,13 +31,8 @@ def beside_ppo() -> str:
             ("The bare LunarLander-v3: held-out return after 30 s", lander, "test"),
         )
     ]
-    ours, peer = (median(pole.named()[name]["seconds"]) for name in ("tune", "PPO"))
-    goals = targets(
-        at_most("Scoring in the sandbox ÷ the bare simulation", _slower("sandbox"), 2, "×"),
-        at_least("On CartPole, `tune`'s speed ÷ PPO's, by the medians", peer / ours, 2, "×"),
-    )
     setting = "PPO has the RL Zoo's settings, and both start from nothing. Medians and ranges."
-    return block(pole.caption(setting, "stable-baselines3", beside=[lander]), table(rows), goals)
+    return block(pole.caption(setting, "stable-baselines3", beside=[lander]), table(rows))
 
 
 def real_server() -> str:
@@ -54,10 +49,11 @@ def real_server() -> str:
     return block(text.caption(setting, "openai", beside=[pictured]), table(rows))
 
 
-def gain() -> str:
-    """The README's cell."""
-    return (
-        f"A sandbox at {_slower('sandbox'):.1f}× the bare simulation's time, and a cap on spending"
+def result() -> str:
+    """The one result on the method's page."""
+    return block(
+        f"Scoring a program in the sandbox takes {_slower('sandbox'):.1f} times as long as the "
+        "simulation alone."
     )
 
 

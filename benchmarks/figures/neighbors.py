@@ -1,8 +1,8 @@
-"""The figures of DenoisedNeighbors' card."""
+"""The figures of DenoisedNeighbors."""
 
 from statistics import median
 
-from . import block, load, pick, table
+from . import block, load, pick, relabel, table
 
 OURS = "DenoisedNeighbors"
 PCA = ("scikit-learn PCA + NearestNeighbors", "FAISS PCA32,Flat")
@@ -13,11 +13,12 @@ def speed() -> str:
     search, fit = load("neighbors", "search"), load("neighbors", "fit")
     setting = (
         "A search for 10 neighbours of each of 2,000 queries among 50,000 × 768 in float32; then "
-        "fits alone. The data has rank 32 and noise of 0.2, and the peers are told the rank. "
+        "fits alone. The data has rank 32 and noise of 0.2, and the baselines get the rank. "
         "Medians and ranges of turns on one thread."
     )
     caption = search.caption(setting, "scikit-learn", "faiss-cpu", beside=[fit])
-    return block(caption, table(search["rows"]), table(pick(fit["rows"], "", "ours, s", "peer, s")))
+    fits = relabel(pick(fit["rows"], "", "ours, s", "peer, s"))
+    return block(caption, table(search["rows"]), table(fits))
 
 
 def recall() -> str:
@@ -43,9 +44,12 @@ def memory() -> str:
     return block(saved.caption(setting), table(saved["rows"]))
 
 
-def gain() -> str:
-    """The README's cell."""
-    return f"{_faster(*PCA):.1f}× the queries a second of scikit-learn's or FAISS's PCA search"
+def result() -> str:
+    """The one result on the method's page."""
+    return block(
+        f"On 50,000 noisy rows of 768 columns, it answers {_faster(*PCA):.1f} times as many "
+        "queries a second as the faster of scikit-learn's and FAISS's PCA search, at equal recall."
+    )
 
 
 def _faster(*peers: str) -> float:

@@ -1,15 +1,14 @@
-"""The figures of the collapse probe's card."""
+"""The figures of the collapse probe."""
 
 from statistics import mean
 
-from . import at_least, block, load, ratio, span, table, targets
+from . import block, load, ratio, span, table
 
 SCRIPT, BOTH, CORRELATED = "neural_collapse", "both labels", "correlated labels"
-BOUNDS = {"[10, 10]": 2, str([2] * 8): 6, "[100, 20, 5]": 2}
 
 
 def speed() -> str:
-    """The probe beside two passes, and the targets."""
+    """The probe beside two passes."""
     setting = (
         "Milliseconds on one thread for 20,480 cached features of width 512. Ours computes every "
         "measure. The baseline, a plain one of our own, makes two passes a task for `nc1` alone."
@@ -20,8 +19,7 @@ def speed() -> str:
         | {"relative gap in `nc1`": row["gap"]}
         for row in saved["rows"]
     ]
-    goals = [at_least(f"Speed for {k}", v, BOUNDS[k], "×") for k, v in _faster().items()]
-    return block(saved.caption(setting), table(rows), targets(*goals))
+    return block(saved.caption(setting), table(rows))
 
 
 def fashion() -> str:
@@ -50,9 +48,13 @@ def fashion() -> str:
     return block(saved.caption(setting), table(rows), aligned)
 
 
-def gain() -> str:
-    """The README's cell."""
-    return f"One pass for all tasks, {span(_faster().values(), '.1f')}× as fast as two a task"
+def result() -> str:
+    """The one result on the method's page."""
+    faster = span((ratio(r["two passes"], r["ours"]) for r in load(SCRIPT, "speed")["rows"]), ".1f")
+    return block(
+        f"With two to eight tasks, its one pass for all measures is {faster} times as fast as the "
+        "usual two passes a task for `nc1` alone."
+    )
 
 
 def _measures(runs: list[dict], stage: str) -> dict[str, str]:
@@ -61,8 +63,3 @@ def _measures(runs: list[dict], stage: str) -> dict[str, str]:
     if stage == "last":
         found["test accuracy"] = f"{mean(run['test']['accuracy'] for run in runs):.1f}%"
     return found
-
-
-def _faster() -> dict[str, float]:
-    rows = load(SCRIPT, "speed")["rows"]
-    return {row["classes"]: ratio(row["two passes"], row["ours"]) for row in rows}

@@ -1,4 +1,4 @@
-"""The figures of ReshuffleRomberg's card."""
+"""The figures of ReshuffleRomberg."""
 
 from . import block, load, paper, table
 
@@ -44,15 +44,16 @@ def coverage() -> str:
 def speed() -> str:
     """The time of a step."""
     saved = load(SCRIPT, "speed")
-    setting = "A step of two chains on the AUC problem below, on one thread."
+    setting = "A step of two chains on the AUC problem, on one thread."
     return block(saved.caption(setting, "torch"), table(saved["rows"]))
 
 
-def gain() -> str:
-    """The README's cell."""
-    return (
-        f"{_less_error(600):.1f}× less error than a tuned constant step at 600 epochs, and "
-        f"{_less_error(2400):.1f}× at 2,400; with error bars"
+def result() -> str:
+    """The one result on the method's page."""
+    return block(
+        f"On AUC maximisation, two chains have {_less_error(600):.1f} times less error than one "
+        f"with a tuned constant step after 600 epochs of work, and {_less_error(2400):.1f} times "
+        "less after 2,400."
     )
 
 

@@ -1,13 +1,13 @@
-"""The figures of SafeDPO's card."""
+"""The figures of SafeDPO."""
 
-from . import at_least, at_most, block, claimed, load, ratio, table, targets
+from . import block, load, ratio, table
 
 # The rise of the loss on general text that the automatic rate may cause.
 RISE = 0.15
 
 
 def cost() -> str:
-    """A step's time and a run's memory beside TRL's, and the targets."""
+    """A step's time and a run's memory beside TRL's."""
     step, memory = load("safedpo", "step"), load("safedpo", "memory")
     seconds = {name: row["seconds"] for name, row in step.named().items()}
     peaks = {name: row["MiB"] for name, row in memory.named().items()}
@@ -17,15 +17,10 @@ def cost() -> str:
         "The same, at TRL's batch and in float32": (None, peaks["ours at their batch and type"]),
     }
     rows = [{"": n, "TRL's `DPOTrainer`": peer, "ours": ours} for n, (peer, ours) in cells.items()]
-    goals = targets(
-        at_least("The trainer's speed ÷ TRL's", _faster(), 1.5, "×"),
-        at_most("The command's memory ÷ TRL's", _memory(), 0.4, "×"),
-        claimed("The closed-form optimum to 1e-4", "safedpo", "Its optimum"),
-    )
     setting = (
         "The step is our trainer's, on one thread; the memory is `thalweg finetune` at its least."
     )
-    return block(step.caption(setting, "trl", beside=[memory]), table(rows), goals)
+    return block(step.caption(setting, "trl", beside=[memory]), table(rows))
 
 
 def rates() -> str:
@@ -37,35 +32,32 @@ def rates() -> str:
     saved.command += " OPTIMIZER RATE..."
     setting = (
         "distilgpt2 for 16 steps of 4 pairs made from GSM8K, at a margin of 10 and on one seed. "
-        "An entry has the rate, "
-        f"the held-out loss (from {saved['runs'][0]['eval_loss_before']:.2f}), and the rise of the "
-        f"loss on general text. The highest rate whose rise is under {RISE} is in bold."
+        "An entry has the learning rate, "
+        f"the validation loss (from {saved['runs'][0]['eval_loss_before']:.2f}), and the rise of "
+        f"the loss on general text. The highest learning rate whose rise is under {RISE} is bold."
     )
     return block(saved.caption(setting), table(_rates(name, runs) for name, runs in rows.items()))
 
 
-def gain() -> str:
-    """The README's cell."""
-    return (
-        f"A step {_faster():.1f}× as fast as TRL's; the command takes {_memory():.2f}× its memory"
+def result() -> str:
+    """The one result on the method's page."""
+    rows = load("safedpo", "step").named()
+    faster = ratio(rows["peer"]["seconds"], rows["ours"]["seconds"])
+    return block(
+        f"On distilgpt2, the trainer's step is {faster:.1f} times as fast as that of TRL's "
+        "`DPOTrainer`."
     )
 
 
 def _rates(optimizer: str, runs: list[dict]) -> dict[str, str | None]:
     mild = [run for run in runs if run["general_rise"] < RISE]
     best, entries = max(mild, key=lambda run: run["lr"], default=None), []
-    for run in runs:
+    for run in sorted(runs, key=lambda run: run["lr"]):
         entry = f"{run['lr']:g}: {run['eval_loss_after']:.2f}, {run['general_rise']:+.2f}"
         entries.append(f"**{entry}**" if run is best else entry)
     right = best and f"{best['pair_accuracy']:.0%}"
-    return {"": f"`{optimizer}`", "rates": "; ".join(entries), "of 24 pairs, in order there": right}
-
-
-def _faster() -> float:
-    rows = load("safedpo", "step").named()
-    return ratio(rows["peer"]["seconds"], rows["ours"]["seconds"])
-
-
-def _memory() -> float:
-    rows = load("safedpo", "memory").named()
-    return rows["ours"]["MiB"] / rows["peer"]["MiB"]
+    return {
+        "": f"`{optimizer}`",
+        "learning rates": "; ".join(entries),
+        "accuracy on 24 pairs, at the bold one": right,
+    }

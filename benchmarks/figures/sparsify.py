@@ -1,8 +1,8 @@
-"""The figures of the sparsifiers' card."""
+"""The figures of the sparsifiers."""
 
 from statistics import median
 
-from . import block, load, number, pick, span, table
+from . import block, load, number, pick, relabel, span, table
 
 RATE = "M edges/s"
 GRAPHS = {
@@ -21,7 +21,7 @@ def peer() -> str:
         for graph, label in GRAPHS.items()
     ]
     setting = "The error at equal edges, and in brackets the seconds; medians of five."
-    return block(load("sparsify", "peer").caption(setting, "approx-chol"), table(rows))
+    return block(load("sparsify", "peer").caption(setting, "approx-chol"), table(relabel(rows)))
 
 
 def streams() -> str:
@@ -77,12 +77,11 @@ def clusters() -> str:
     return block(saved.caption(setting), table(saved["rows"]))
 
 
-def gain() -> str:
-    """The README's cell."""
-    rate = median(load("sparsify", "streams")["rows"][0][RATE])
-    return (
-        f"At most {_worst_error():.2f}× the error of offline sampling, in one pass at "
-        f"{rate:.0f}M edges a second"
+def result() -> str:
+    """The one result on the method's page."""
+    return block(
+        f"On {len(GRAPHS)} graphs, its one pass has at most {_worst_error():.2f} times the error "
+        "of offline sampling by effective resistance, at the same number of edges."
     )
 
 

@@ -1,8 +1,8 @@
-"""The figures of WILD-Diffusion's card."""
+"""The figures of WILD-Diffusion."""
 
 from statistics import mean
 
-from . import block, claims, load, paper, pick, ratio, span, table
+from . import block, claims, load, paper, pick, span, table
 
 NAME, SCRIPT = "wild-diffusion", "wild_diffusion"
 
@@ -56,19 +56,15 @@ def fashion() -> str:
     return block(saved.caption(setting, "diffusers"), table(rows))
 
 
-def gain() -> str:
-    """The README's cell."""
-    rates = {
-        (r["start"], r["training"]): mean(r["copy rate"])
-        for r in load(SCRIPT, "conditional")["rows"]
-    }
+def result() -> str:
+    """The one result on the method's page."""
+    rows = load(SCRIPT, "conditional")["rows"]
+    rates = {(row["start"], row["training"]): mean(row["copy rate"]) for row in rows}
     fewer = span(
         (rate / rates[start, "WILD"] for (start, arm), rate in rates.items() if arm == "plain"),
         ".1f",
     )
-    return f"On digits, {fewer}× fewer copies than plain training, in {_slower():.2f}× its time"
-
-
-def _slower() -> float:
-    seconds = {row["training"]: row["seconds"] for row in load(SCRIPT, "time")["rows"]}
-    return ratio(seconds["WILD"], seconds["plain"])
+    return block(
+        "Trained on 50 small digits, from scratch or from a pretrained model, an MLP makes "
+        f"{fewer} times fewer copies than under plain training."
+    )

@@ -1,8 +1,6 @@
 """The manual's figures are those of the saved results."""
 
-import pytest
-
-from benchmarks.figures import at_least, at_most, ratio, table
+from benchmarks.figures import ratio, table
 from benchmarks.figures._pages import filled
 from tests.docs.pages import each_page
 
@@ -12,17 +10,11 @@ def test_a_pages_figures_are_current(page):
     assert page.read_text(encoding="utf-8") == filled(page), "Run `make figures`."
 
 
-@pytest.mark.parametrize(
-    ("row", "measured", "verdict"),
-    [
-        (at_least("Speed", 1.2, 1.2), "1.20", "met"),
-        (at_least("Speed", 1.1996, 1.2, "×"), "1.1996×", "**missed**"),
-        (at_most("Time", 1234.5, 2000), "1,234", "met"),
-        (at_most("Time", 1.104, 1.1), "1.104", "**missed**"),
-    ],
-)
-def test_a_verdict_follows_the_number_and_rounding_hides_no_miss(row, measured, verdict):
-    assert (row["Measured"], row[""]) == (measured, verdict)
+@each_page(lambda text: "## Use it when" in text)
+def test_a_methods_page_is_short_and_has_one_result(page):
+    text = page.read_text(encoding="utf-8")
+    assert len(text.split()) < 900
+    assert text.count("[[[cog") == 1
 
 
 def test_a_table_shows_repeats_as_median_and_range_and_keeps_text_in_its_cell():
