@@ -35,7 +35,7 @@ class Saved(dict[str, Any]):
 
     def _setting(self, packages: Iterable[str]) -> str:
         hardware = self["hardware"]
-        cores = f"{hardware['cores']} core" + "s" * (hardware["cores"] > 1)
+        cores = "1 core" if hardware["cores"] == 1 else f"{hardware['cores']} cores"
         versions = [f"{name} {self['versions'][name]}" for name in packages]
         return "; ".join([f"{hardware['cpu']}, {cores}", *versions])
 

@@ -21,7 +21,7 @@ def accuracy() -> str:
     """The error at equal work."""
     short, long, rows = load(SCRIPT, "accuracy"), load(SCRIPT, "longer"), {}
     for run in short["rows"] + long["rows"]:
-        cell = f"{run['error']:.2e}".replace("e-0", "e-") + "†" * run["at an edge"]
+        cell = f"{run['error']:.2e}{'†' if run['at an edge'] else ''}".replace("e-0", "e-")
         row = rows.setdefault(run[""], {"Epochs, summed over the chains": run[""]})
         row[f"{run['epochs']:,}"] = cell
     setting = (
