@@ -58,6 +58,8 @@ nav:
       - Installing: install.md
       - From rows to a served model: tutorial.md
       - Fine-tuning: finetune.md
+      - Coming from TRL, Axolotl or Unsloth: migrating.md
+      - Troubleshooting: troubleshooting.md
       - Will it fit?: fit.md
       - Training data: data.md
       - Models: models.md

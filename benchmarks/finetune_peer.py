@@ -64,7 +64,7 @@ def tuned(data: str, arm: str) -> tuple[float, float]:
 
 
 def by_the_clock(data: str, side: str) -> Rows:
-    """Return an arm's test loss after five minutes. Ours take the command's default batch."""
+    """Return an arm's test loss after five minutes. Ours takes the command's default batch."""
     rank = min((8, 64), key=lambda rank: tuned(data, f"lora{rank}")[1])
     arm, batch = (f"trl{rank}", BATCH) if side == "trl" else (side, 8)
     # A longer run wants a lower rate, by the same rule for all.
@@ -76,6 +76,6 @@ def by_the_clock(data: str, side: str) -> Rows:
 
 
 if __name__ == "__main__":
-    arms = [(data, side) for data in DATA for side in ("trl", "spectral")] + [("prose", "adamw")]
+    arms = [(data, side) for data in DATA for side in ("trl", "spectral")]
     parts = {"-".join(arm): functools.partial(by_the_clock, *arm) for arm in arms}
     run_parts("finetune_peer", {"speed": speed} | parts, ("trl", "peft"))

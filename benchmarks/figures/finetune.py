@@ -43,7 +43,7 @@ def speed() -> str:
 
 def equal_time() -> str:
     """Each arm's test loss after five minutes."""
-    arms = ("prose-trl", "prose-spectral", "prose-adamw", "gsm8k-trl", "gsm8k-spectral")
+    arms = ("prose-trl", "prose-spectral", "gsm8k-trl", "gsm8k-spectral")
     rows, before = [], _untrained()
     for arm in arms:
         data, (row,) = arm.partition("-")[0], (saved := load("finetune_peer", arm))["rows"]
@@ -127,21 +127,6 @@ def automatic_rate() -> str:
         )
     first, *others = parts.values()
     return block(first.caption(beside=others), table(rows))
-
-
-def replay() -> str:
-    """The task's loss and the everyday answers, with and without replay."""
-    saved = load("finetune_replay", "extraction")
-    rows = [
-        {
-            "`--replay`": f"{row['replay']:g}",
-            "held-out loss": f"{row['before']:.3f} to {row['after']:.3f}",
-        }
-        | {"everyday answers that changed outright": f"{row['changed']} of 6"}
-        | {"words shared with the source's answers": f"{row['similarity']:.0%}"}
-        for row in saved["rows"]
-    ]
-    return block(saved.caption(), table(rows))
 
 
 def streamed() -> str:

@@ -63,7 +63,7 @@ def test_all_holds_every_extra_that_an_error_names():
     extras = project["optional-dependencies"]
     (everything,) = extras["all"]
     included = set(everything.removeprefix("thalweg[").removesuffix("]").split(","))
-    assert included == extras.keys() - {"all", "dev", "docs", "peers"}
+    assert included == extras.keys() - {"all", "dev", "docs", "peers", "gpu"}
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     named = {part.partition('"')[0] for part in source.split('extra="')[1:]}
     assert {"lora", "policy"} <= named <= included

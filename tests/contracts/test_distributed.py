@@ -12,10 +12,11 @@ from tests import tiny
 from tests.contracts.subjects import loss_of, network, train
 from tests.contracts.test_optimizers import DTYPES
 from tests.distributed import reference
-from thalweg.distributed import L1, LeastSquaresClient, RandK, ScaledSign, TopK
+from thalweg.distributed import L1, GradientCompression, LeastSquaresClient, RandK, ScaledSign, TopK
 
 PUBLIC = [getattr(thalweg.distributed, name) for name in thalweg.distributed.__all__]
-STATEFUL = [kind for kind in PUBLIC if hasattr(kind, "state_dict")]
+# A DDP hook is neither, and needs real processes: tests/distributed has its tests.
+STATEFUL = [k for k in PUBLIC if hasattr(k, "state_dict") and k is not GradientCompression]
 OPTIMIZERS = [kind for kind in STATEFUL if issubclass(kind, torch.optim.Optimizer)]
 optimizers = pytest.mark.parametrize("kind", OPTIMIZERS)
 solvers = pytest.mark.parametrize("kind", [kind for kind in STATEFUL if kind not in OPTIMIZERS])

@@ -286,7 +286,9 @@ def test_a_real_model_learns_from_the_demo_rows(tmp_path):
         AutoTokenizer.from_pretrained(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
-    record = finetune(name, out=tmp_path / "out", demo=True, max_steps=4, batch_size=2, eval_rows=4, samples=0)
+    record = finetune(
+        name, out=tmp_path / "out", demo=True, max_steps=4, batch_size=2, eval_rows=4, samples=0
+    )
     assert record["eval_loss_after"] < record["eval_loss_before"] - 0.1
     assert record["settings"]["dtype"] == "bfloat16"
 
