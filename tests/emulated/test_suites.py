@@ -5,6 +5,7 @@ import signal
 import unittest.mock
 
 import pytest
+import torch
 
 from tests import emulated, tiny
 from tests.emulated import device
@@ -12,6 +13,8 @@ from tests.finetune.test_preference import PAIRS
 from thalweg.finetune import finetune
 from thalweg.finetune._config import OPTIMIZERS
 from thalweg.finetune._train import _evaluation
+from thalweg.optim import AdamAR
+from thalweg.probes import CollapseProbe
 
 # make test takes the stricter device and a part of the contracts; make test-device takes all.
 ALL = bool(os.environ.get("THALWEG_TEST_ALL"))
@@ -65,6 +68,27 @@ def main_job(folder):
 def test_the_main_job_trains_as_on_a_cpu_and_resumes_exactly(tmp_path, apple):
     waits = emulated.call(main_job, tmp_path, apple=apple)
     assert waits.total() == 1, waits
+
+
+def probe_and_table(place):
+    generator = torch.Generator().manual_seed(0)
+    features, labels = torch.randn(60, 4, generator=generator), torch.arange(60)[:, None] % 3
+    probe = CollapseProbe([3])
+    probe.update((features + labels).to(place), labels.to(place))
+    table = torch.nn.Embedding.from_pretrained(features, freeze=False).to(place)
+    optimizer = AdamAR(table.parameters(), lr=0.1, alpha=0.25).attach(table)
+    for row in (0, 1, 0):
+        optimizer.zero_grad()
+        table(torch.tensor([row], device=place)).sum().backward()
+        optimizer.step()
+    return probe.compute()["task0/nc1"], table.state_dict()["weight"]
+
+
+def test_the_probe_and_the_table_need_no_float64():
+    nc1, weights = emulated.call(probe_and_table, "emu", apple=True)
+    wanted = probe_and_table("cpu")
+    assert nc1 == pytest.approx(wanted[0], rel=1e-4)
+    torch.testing.assert_close(weights, wanted[1])
 
 
 @each_device

@@ -57,6 +57,7 @@ def test_force_removes_its_own_stale_shards_and_nothing_else(llama, rows_file, t
         ("checkpoint/plan.json", "in the way"),
         ("checkpoint/state.pt", "in the way"),
         (".draft/thesis.tex", "in the way"),
+        ("eval.jsonl", "in the way"),
         ("adapter_config.json", "adapter"),
         ("model.safetensors.index.json", "would be loaded"),
         ("additional_chat_templates/tools.jinja", "would be loaded"),

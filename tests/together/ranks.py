@@ -80,6 +80,7 @@ def seesaw_in_the_command():
     _report.Lines.image = _report.Bars.image = lambda plot: ""
     flags = "--seesaw --optimizer absignsgd --lr 0.01 --batch-size 2 --micro-batch-size 1"
     flags += " --epochs 1 --eval-rows 0 --samples 0"
+    flags += " --reduce vote"
     app(["finetune", llama, str(data), "--out", str(out), *flags.split()], standalone_mode=False)
     dist.barrier()
     sizes = [line["batch_size"] for line in processes.metrics(out)]

@@ -18,5 +18,9 @@ class Command(TyperCommand):
                 param.help = get_args(declared[param.name].annotation)[1].help
         return super().get_help(ctx).replace("\\[", "[")
 
+    def get_short_help_str(self, limit: int = 45) -> str:
+        """Return the help's whole first line, which the list of commands would cut short."""
+        return inspect.cleandoc(self.help or "").partition("\n")[0]
+
     def format_arguments(self, ctx: Any, formatter: Any) -> None:
         """Leave them to typer, which lists them with the options."""

@@ -141,6 +141,7 @@ class RunFolder:
             )
         refuse_adapter(self.path)
         refuse_special([self.record, self.report, *self.metrics.paths])
+        self.metrics.refuse_others_file()
         WorkingFolder(self.work).check_free()
         before = ignore_in_git(self.path, _PRIVATE)
         self._undo = lambda: restore_gitignore(self.path, before)

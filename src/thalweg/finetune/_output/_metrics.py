@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from thalweg._io import replacing, storage_errors
+from thalweg.errors import InputError
 
 _KEYS = ("step", "loss", "lr", "batch_size", "tokens")
+_FIRST_VALIDATION = b'{"step": 0, "eval_loss": '
 
 
 class MetricsLog:
@@ -22,6 +24,14 @@ class MetricsLog:
         line = json.dumps({key: figures[key] for key in _KEYS}, allow_nan=False)
         with storage_errors(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(line + "\n")
+
+    def refuse_others_file(self) -> None:
+        """Refuse an ``eval.jsonl`` that no run wrote. People give that name to their data, too."""
+        if self.eval_path.exists():
+            with storage_errors(self.eval_path), self.eval_path.open("rb") as file:
+                start = file.read(len(_FIRST_VALIDATION))
+            if start not in (b"", _FIRST_VALIDATION):
+                raise InputError(f"{self.eval_path}: is not a run's, and is in the way. Move it.")
 
     def write_validations(self, lines: list[dict[str, Any]]) -> None:
         """Write all the validations so far."""
