@@ -1,6 +1,6 @@
 """A streamed run beside the resident one, and its memory as the model grows.
 
-    THALWEG_DATA=folder python benchmarks/finetune_streamed.py [large] [depth]      # ten minutes
+    THALWEG_DATA=folder python benchmarks/finetune_streamed.py [large] [learns] [depth]  # 15 minutes
 
 Run nothing beside ``large``. Each peak is that of the whole command, in a process of its own.
 """
@@ -37,6 +37,7 @@ def large() -> Rows:
     with tempfile.TemporaryDirectory() as folder:
         data, others = write_task(folder, "prose", 2)
         flags = ("--eval-data", others, "--max-steps", 2, "--batch-size", 2, "--samples", 0)
+        flags += ("--lr", 3.3e-4)
         outs = {memory: Path(folder, memory) for memory in ("1.5GB", "auto")}
         rows = [
             {"": m} | command(LARGE, data, out, *flags, "--memory", m) for m, out in outs.items()
@@ -45,6 +46,14 @@ def large() -> Rows:
         pairs = ((streamed.get_tensor(n), resident.get_tensor(n)) for n in resident.keys())  # noqa: SIM118
         differing = sum(int((one != other).sum()) for one, other in pairs)
     return [row | {"differing weights": differing} for row in rows]
+
+
+def learns() -> Rows:
+    """Train the 1.7B model in 1.5 GB at the automatic learning rate. No time is measured."""
+    with tempfile.TemporaryDirectory() as folder:
+        data, others = write_task(folder, "prose", 2)
+        flags = ("--eval-data", others, "--max-steps", 2, "--batch-size", 2, "--samples", 0)
+        return [command(LARGE, data, Path(folder, "out"), *flags, "--memory", "1.5GB")]
 
 
 def depth() -> Rows:
@@ -66,4 +75,4 @@ def depth() -> Rows:
 
 
 if __name__ == "__main__":
-    run_parts("finetune_streamed", {"large": large, "depth": depth})
+    run_parts("finetune_streamed", {"large": large, "learns": learns, "depth": depth})

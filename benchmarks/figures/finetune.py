@@ -142,9 +142,15 @@ def streamed() -> str:
     ]
     setting = (
         f"The weights are {resident['weights MiB']:,} MiB, and {resident['differing weights']:,} "
-        "of them differ between the two results."
+        "of them differ between the two results. The learning rate is 3.3e-4, which is too high."
     )
-    return block(saved.caption(setting), table(rows))
+    (auto,) = load("finetune_streamed", "learns")["rows"]
+    learns = (
+        "At the automatic learning rate, which is 0.375 of that, the streamed run's held-out loss "
+        f"goes from {auto['eval_loss_before']:.3f} to {auto['eval_loss_after']:.3f}, with a peak "
+        f"of {auto['peak MiB']:,} MiB."
+    )
+    return block(saved.caption(setting), table(rows), learns)
 
 
 def streamed_depth() -> str:

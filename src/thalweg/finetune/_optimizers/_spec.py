@@ -1,5 +1,6 @@
 """All that the rest of a run needs to know about an optimizer."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -63,6 +64,7 @@ class OptimizerSpec:
         step_cost: About how many forward passes a step costs without recomputation.
         rate: The best learning rate over the weights' scale, and the steps it was found at.
         rate_for_pairs: The same for preference data.
+        rate_width: In a model wider than this, those learning rates fall in proportion.
         strategies: Those that it can train under.
         require: Raises if a package that it needs is missing.
         resolve: Fits its own options to a model and a number of steps.
@@ -78,6 +80,7 @@ class OptimizerSpec:
     step_cost: float
     rate: tuple[float, int]
     rate_for_pairs: tuple[float, int]
+    rate_width: float = math.inf
     strategies: tuple[str, ...] = ("resident",)
     require: Callable[[], Any] = _nothing
     resolve: Callable[[FinetuneConfig, Any, int, Notices], dict[str, Any] | None] = _nothing

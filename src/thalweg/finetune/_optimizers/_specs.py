@@ -135,6 +135,7 @@ SPECS = {
         step_cost=3.3,
         rate=(1.5e-3, 100),
         rate_for_pairs=(1.6e-3, 16),
+        rate_width=768,
         strategies=("resident", "streamed", "sharded"),
     ),
     "layerwise": OptimizerSpec(

@@ -120,7 +120,9 @@ class Recipe:
         """Return a first guess at the learning rate of a run of so many steps."""
         spec = spec_of(self.config)
         calibration = spec.rate_for_pairs if isinstance(self.rows, Pairs) else spec.rate
-        return starting_rate(calibration, weight_scale(model), steps)
+        # A step of the same size for each weight changes a wider layer's output more.
+        narrow = min(1.0, spec.rate_width / model.get_input_embeddings().weight.shape[1])
+        return starting_rate(calibration, narrow * weight_scale(model), steps)
 
     def complete(self, model: Any, steps: int, notify: Notices) -> dict[str, Any]:
         """Return the options as they are stored, with those that go by the loaded weights."""
