@@ -22,9 +22,9 @@ def stop(step):
 
 
 for optimizer in OPTIMIZERS:
-    # 36 rows in batches of 5 end on a single row, so one rank goes without.
+    # Of 36 rows in batches of 5, the fourth step has a single one, so one rank goes without.
     options = {"optimizer": optimizer, "batch_size": 5, "micro_batch_size": 2, "samples": 0}
-    options["lr"] = 3e-4
+    options |= {"lr": 3e-4, "max_steps": 4}
     finetune(model, data, out=out / optimizer, **options)
     with pytest.raises(KeyboardInterrupt):
         finetune(model, data, out=out / f"{optimizer}-resumed", **options, on_step=stop)

@@ -18,7 +18,13 @@ def test_every_optimizer_shares_the_batch_and_resumes_exactly(
         two, one = tmp_path / optimizer, tmp_path / f"{optimizer}-alone"
         resumed = tiny.saved_weights(tmp_path / f"{optimizer}-resumed")
         assert not tiny.moved(tiny.saved_weights(two), resumed)
-        options = {"optimizer": optimizer, "batch_size": 5, "lr": 3e-4, "samples": 0}
+        options = {
+            "optimizer": optimizer,
+            "batch_size": 5,
+            "lr": 3e-4,
+            "max_steps": 4,
+            "samples": 0,
+        }
         alone = finetune(llama, rows_file, out=one, **options)
         shared = json.loads((two / "run.json").read_text())
         assert shared["eval_loss_before"] == pytest.approx(alone["eval_loss_before"])
