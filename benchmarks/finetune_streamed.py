@@ -1,6 +1,6 @@
 """A streamed run beside the resident one, and its memory as the model grows.
 
-    THALWEG_DATA=folder python benchmarks/finetune_streamed.py [large] [learns] [depth]  # 15 minutes
+    THALWEG_DATA=folder python benchmarks/finetune_streamed.py [PART...]      # 15 minutes
 
 Run nothing beside ``large``. Each peak is that of the whole command, in a process of its own.
 """
