@@ -78,6 +78,7 @@ def test_seesaw_trains_on_the_same_tokens_at_the_same_peak_rate_in_fewer_steps(
     assert not tiny.moved(*(tiny.saved_weights(tmp_path / name) for name in ("whole", "cut")))
 
 
+@pytest.mark.whole
 def test_on_two_processes_a_plan_gives_the_losses_of_one(llama, rows_file, tmp_path):
     PLAN.to_csv(path := tmp_path / "plan.csv")
     finetune(llama, rows_file, out=tmp_path / "1", plan=path, optimizer="adamw", samples=0)
