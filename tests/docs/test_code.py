@@ -9,27 +9,20 @@ import ast
 import contextlib
 import inspect
 import runpy
-import socket
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.docs.pages import blocks, each_page
+from tests.finetune.hub import loopback_only
 
 SETUPS = Path(__file__).parent / "setups"
 
 
 @pytest.fixture
 def offline(monkeypatch):
-    resolve = socket.getaddrinfo
-
-    def loopback_only(host, *arguments, **options):
-        if host not in ("127.0.0.1", "localhost"):
-            pytest.fail(f"The manual's code must run without the network, but asked for {host}.")
-        return resolve(host, *arguments, **options)
-
-    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
+    loopback_only(monkeypatch)
 
 
 def supplied(setup, monkeypatch):
