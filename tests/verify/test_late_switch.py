@@ -24,12 +24,15 @@ def check(monkeypatch):
 
 
 def test_the_planner_holds_and_without_data_the_real_curves_are_not_tested(check):
-    assert check()[:4] == ["holds"] * 3 + ["not tested"]
+    verdicts = check()
+    assert verdicts[:4] == ["holds"] * 3 + ["not tested"] and verdicts[5] == "holds"
 
 
 def test_a_planner_that_switches_at_once_is_not_shown(check, monkeypatch):
     monkeypatch.setattr(paper, "late_switch", lambda law, **_: Plan([32] * 1000))
-    assert check()[:2] == ["not shown"] * 2
+    monkeypatch.setattr(paper, "growing_batch", lambda law, **_: Plan([8] * 2000 + [16] * 1000))
+    verdicts = check()
+    assert [*verdicts[:2], verdicts[5]] == ["not shown"] * 3
 
 
 def test_brute_force_runs_each_switch():

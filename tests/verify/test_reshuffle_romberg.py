@@ -26,9 +26,16 @@ def verdicts(monkeypatch, blank_plots):
 
 def test_the_orders_hold_but_for_the_headline_and_wrong_weights_show(verdicts, monkeypatch):
     # Four epochs are all transient, so the last claim must fail here.
-    assert verdicts() == ["holds", "not shown", "holds", "not shown"]
+    assert verdicts()[:4] == ["holds", "not shown", "holds", "not shown"]
     monkeypatch.setattr(_solver, "_WEIGHTS", {1: (1.0,), 2: (1.0, 0.0), 3: (2.0, -1.0, 0.0)})
-    assert verdicts() == ["not shown"] * 4
+    assert verdicts() == ["not shown"] * 5
+
+
+def test_the_wavy_game_is_quasi_strongly_monotone_and_not_monotone():
+    points = np.random.default_rng(0).uniform(-5, 5, (2, 2, 1000))
+    here, there = (sum(_games.wavy_operator(i, *x) for i in range(4)) / 4 for x in points)
+    assert ((here * points[0]).sum(0) >= 0.2 * (points[0] ** 2).sum(0)).all()
+    assert ((here - there) * (points[0] - points[1])).sum(0).min() < 0
 
 
 def test_two_chains_are_far_more_accurate_than_one():

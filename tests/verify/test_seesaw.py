@@ -26,6 +26,7 @@ def check(monkeypatch):
 def test_the_ramp_holds_and_is_shown_beside_its_control(check):
     entry, verdicts = check()
     assert verdicts[:2] == ["holds"] * 2 and "Python's documentation" in entry["scale"]
+    assert verdicts[4] == "holds"
     steps = {name: arm["means"]["steps"] for name, arm in entry["figures"]["arms"].items()}
     assert steps[paper.OURS] == steps[paper.CONTROL] < 0.65 * steps[paper.BASE]
 
@@ -36,7 +37,8 @@ def test_a_ramp_that_forgets_its_rates_is_not_shown(check, monkeypatch):
         return Plan(plan.batch_sizes, plan.lr_factors / 10)
 
     monkeypatch.setattr(paper, "seesaw", broken)
-    assert check()[1][:3] == ["not shown"] * 3
+    verdicts = check()[1]
+    assert [*verdicts[:3], verdicts[4]] == ["not shown"] * 4
 
 
 def test_the_exact_risk_is_the_mean_of_real_sgd():
@@ -45,5 +47,8 @@ def test_the_exact_risk_is_the_mean_of_real_sgd():
     for size, wanted in zip(plan.batch_sizes, problem.risks(plan, 0.3), strict=True):
         inputs = generator.standard_normal((len(errors), size, 2)) * problem.spectrum**0.5
         noise = 1.5 * generator.standard_normal((len(errors), size, 1))
-        errors -= 0.3 * (inputs * (inputs @ errors[..., None] + noise)).mean(axis=1)
+        gradients = (inputs * (inputs @ errors[..., None] + noise)).mean(axis=1)
+        norm = problem.gradient_norm((errors**2).mean(0), size)
+        assert (gradients**2).sum(1).mean() == pytest.approx(norm**2, rel=0.03)
+        errors -= 0.3 * gradients
         assert problem.risk(errors**2).mean() == pytest.approx(wanted, rel=0.02)

@@ -4,8 +4,8 @@ import types
 
 import pytest
 
-from thalweg.sparsify import GraphSparsifier, _reduce
-from thalweg.verify import verify
+from thalweg.sparsify import GraphSparsifier, HypergraphSparsifier, _reduce
+from thalweg.verify import _adaptive_stream, verify
 from thalweg.verify._papers import sparsify as paper
 
 
@@ -14,6 +14,7 @@ def check(monkeypatch):
     monkeypatch.delenv("THALWEG_DATA", raising=False)
     monkeypatch.setattr(paper, "QUICK", paper._Scale(350, 2, 2))
     monkeypatch.setattr(paper, "PER_NODE", 8)
+    monkeypatch.setattr(paper, "CUT_EPSILONS", (0.2,))
     monkeypatch.setattr(paper, "EPSILON", 0.7072)
     # On so short a stream the plain tree is not far behind. This gives a claim that can be broken.
     monkeypatch.setitem(paper.METHODS, paper.PLAIN, paper.METHODS["uniform"])
@@ -36,7 +37,7 @@ def check(monkeypatch):
 
 def test_the_claims_hold_where_the_size_allows(check, tmp_path):
     entry, verdicts = check(report=tmp_path / "a.html")
-    assert [verdicts[0], *verdicts[3:]] == ["holds", "not tested", *["holds"] * 5], entry["claims"]
+    assert [verdicts[0], *verdicts[3:]] == ["holds", "not tested", *["holds"] * 7], entry["claims"]
     assert all(name in (tmp_path / "a.html").read_text() for name in paper.METHODS)
     # So short a stream saves too few reductions. With the times of a long one, the rule is met.
     rule, figures = paper.PAPER.claims[1].judge, entry["figures"]
@@ -53,6 +54,13 @@ def test_claims_fail_when_the_weights_are_wrong(check, monkeypatch):
         def result(self):
             return 20 * super().result()
 
+    class Forgetting(HypergraphSparsifier):
+        def result(self, *, hold=None):
+            incidence, weights = super().result(hold=hold)
+            return incidence, weights / 10 if hold else weights
+
     monkeypatch.setattr(paper, "GraphSparsifier", Inflating)
+    monkeypatch.setattr(_adaptive_stream, "HypergraphSparsifier", Forgetting)
+    monkeypatch.setattr(paper.MinCutSketch, "min_cut", lambda self: (0.0, None))
     _, verdicts = check()
-    assert [verdicts[i] for i in (0, 1, 2, 5, 8)] == ["not shown"] * 5
+    assert [verdicts[i] for i in (0, 1, 2, 5, 8, 9, 10)] == ["not shown"] * 7

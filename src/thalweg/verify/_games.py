@@ -1,4 +1,4 @@
-"""Two finite-sum games, and the exact stationary mean of constant steps on them."""
+"""Three finite-sum games, and the exact stationary mean of constant steps on them."""
 
 import functools
 import itertools
@@ -81,15 +81,36 @@ def nonlinear_operator(i: int, u: np.ndarray, v: np.ndarray) -> np.ndarray:
     return np.array([along, across])
 
 
-def nonlinear_bias(nodes: int, step: float, *, reshuffle: bool) -> np.ndarray:
-    """Return their stationary mean less their root, by collocation on a square of nodes."""
-    total = lambda x: sum(nonlinear_operator(i, *x) for i in range(4))  # noqa: E731
+def wavy_operator(i: int, u: np.ndarray, v: np.ndarray) -> np.ndarray:
+    """Return the i-th of four operators whose mean is not monotone.
+
+    That mean has the root 0, and ``<F(x), x> >= 0.2 |x|²``, which is all that the paper assumes.
+    """
+    slope, twist = (-0.5, 0.5, 0.25, -0.25)[i], (0.3, -0.2, 0.4, 0.1)[i]
+    along = (1.2 + slope + np.sin(2 * u + 0.5)) * u + twist * v + (0.9, -0.5, -0.1, -0.3)[i]
+    across = (1.2 - slope + np.sin(2 * v + 1)) * v - twist * u + (0.35, -0.55, 0.55, -0.35)[i]
+    return np.array([along, across])
+
+
+def nonlinear_bias(
+    nodes: int,
+    step: float,
+    *,
+    reshuffle: bool,
+    operator: Callable[..., np.ndarray] = nonlinear_operator,
+    reach: float = 1.5,
+) -> np.ndarray:
+    """Return their stationary mean less their root, by collocation on a square of nodes.
+
+    The square extends by ``reach`` about the root, and must keep clear of any complex root.
+    """
+    total = lambda x: sum(operator(i, *x) for i in range(4))  # noqa: E731
     root, line = optimize.root(total, [0, 0], tol=1e-14).x, chebyshev.chebpts1(nodes)
-    inverse, reach = np.linalg.inv(chebyshev.chebvander(line, nodes - 1)), 1.5
+    inverse = np.linalg.inv(chebyshev.chebvander(line, nodes - 1))
     offsets = reach * np.array(np.meshgrid(line, line, indexing="ij")).reshape(2, -1)
     maps = []
     for i in range(4):
-        moved = offsets - step * nonlinear_operator(i, *(root[:, None] + offsets))
+        moved = offsets - step * operator(i, *(root[:, None] + offsets))
         u, v = (chebyshev.chebvander(axis / reach, nodes - 1) @ inverse for axis in moved)
         maps.append((u[:, :, None] * v[:, None]).reshape(nodes**2, -1))
     transition = mean_over_orders(maps) if reshuffle else np.mean(maps, 0)

@@ -4,13 +4,13 @@ The planner on exact SGD, beside brute force and a tuned constant batch; the law
 curves of language models; and switches on a character model under Adam.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from thalweg._report import Block, Grid, Lines, Series
-from thalweg.batching import Curve, Plan, ScalingLaw, late_switch
+from thalweg.batching import Curve, Plan, ScalingLaw, growing_batch, late_switch
 from thalweg.batching._shapes import Shape
 from thalweg.verify import _recorded
 from thalweg.verify._characters import Characters
@@ -73,12 +73,26 @@ def _exact(name: str, modes: int) -> tuple[dict[str, float], Lines]:
     found = {"s": law.s, "gamma": law.gamma, "share": share, "loss": loss, "best": every.min()}
     found |= {"early": every[50], "constant": np.nanmin(tuned)}
     found["caught_up"] = (small - both) / (small - large)
+    found |= _growth(problem, law)
     series = [
         Series("any switch", np.linspace(0, 100, len(every)).tolist(), every.tolist()),
         Series("constant, rate tuned", [0, 100], [found["constant"]] * 2, group=2),
         Series("planned", [100 * share], [loss], "points"),
     ]
     return found, Lines(f"Exact excess loss, {name} task", "switch, % of the data", series)
+
+
+def _growth(problem: Regression, law: ScalingLaw) -> dict[str, float]:
+    """Return the growing batch's figures, and the best constant batch at the same rate."""
+    # The schedule is meant to leave the pilots' sizes, and here the exact risk judges it.
+    law, sizes = replace(law, batch_range=None), [4, 8, 16, 20, 32, 40, 64, 80, 128, 256]
+    plan = growing_batch(law, total_samples=_TOTAL, min_batch_size=_SMALL, max_batch_size=1024)
+    losses = [
+        problem.risks(one, _LR)[-1] / 2
+        for one in (plan, *(Plan([b] * (_TOTAL // b)) for b in sizes))
+    ]
+    found = {"growing": losses[0], "any_constant": min(losses[1:])}
+    return found | {"first": plan.batch_sizes[0], "last": plan.batch_sizes[-1]}
 
 
 def _on_real_curves() -> tuple[dict[str, float], list[Block]]:
@@ -135,6 +149,17 @@ def _late_when_hard(figures: dict[str, Any]) -> tuple[bool, str]:
         f"{hard['loss']:.4f} with a switch at {hard['share']:.0%}, against {hard['early']:.4f} at "
         f"25% and {hard['constant']:.4f} for the best constant batch with a tuned rate. On the "
         f"easy task, {easy['loss']:.4f} against that control's {easy['constant']:.4f}."
+    )
+
+
+def _grows_when_easy(figures: dict[str, Any]) -> tuple[bool, str]:
+    easy = figures["easy"]
+    grows = _SMALL < easy["first"] < easy["last"]
+    return grows and easy["growing"] < min(easy["best"], easy["any_constant"]), (
+        f"{easy['growing']:.4f} with a batch from {easy['first']:.0f} to {easy['last']:.0f}, "
+        f"against {easy['best']:.4f} for the best switch and {easy['any_constant']:.4f} for the "
+        "best constant batch at that rate. With its rate tuned too, that has "
+        f"{easy['constant']:.4f}."
     )
 
 
@@ -197,6 +222,12 @@ PAPER = Paper(
             "So in dense and mixture-of-experts models of up to 1.1B weights.",
             "With all rates tuned, each of the others is worse by its whole 95% interval.",
             _late_in_a_network,
+        ),
+        Claim(
+            "On an easy task the best batch grows throughout.",
+            "It derives that schedule: the square root of the forgetting kernel.",
+            "It starts above the smallest size, and beats every switch and constant batch.",
+            _grows_when_easy,
         ),
     ],
 )

@@ -9,6 +9,7 @@ import statistics
 from typing import Any
 
 import numpy as np
+import torch
 
 from thalweg._report import Block, Grid, Lines, Paragraph, Series
 from thalweg.compare import Arm, compare
@@ -58,6 +59,25 @@ def _solve(auc: _games.Auc, way: str, tuned: dict[str, Any], seed: int) -> dict[
     return dict.fromkeys(("validation", "test"), 1e6 * auc.error(solver.estimate()))
 
 
+def _not_monotone() -> dict[str, Any]:
+    """Return the exact orders on such a game, and the solver's errors from a far start."""
+    bias = functools.partial(
+        _games.nonlinear_bias, NODES, reshuffle=True, operator=_games.wavy_operator, reach=0.4
+    )
+    orders = [
+        float(np.polyfit(np.log(_STEPS), np.log(sizes), 1)[0])
+        for sizes in _games.extrapolated_biases(bias, _STEPS, [1, 2]).values()
+    ]
+
+    def operator(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(_games.wavy_operator(int(rows), *x.numpy().T).T)
+
+    start = torch.tensor([4.0, -5.0], dtype=torch.float64)
+    solvers = [ReshuffleRomberg(operator, start, 4, lr=0.03, levels=count) for count in (1, 2)]
+    errors = [float(solver.run(10 * EPOCHS).estimate().norm()) for solver in solvers]
+    return {"orders": orders, "errors": errors}
+
+
 def _experiment(full: bool) -> Evidence:
     auc, seeds = _games.Auc(), 16 if full else 4
     biases = _biases(auc)
@@ -87,7 +107,7 @@ def _experiment(full: bool) -> Evidence:
         "did not have the paper's full text, so its theorem may assume something that these lack."
     )
     figures = {"slopes": slopes, "biases": biases, "arms": result.to_dict()["arms"]}
-    return Evidence(described, figures, blocks)
+    return Evidence(described, figures | {"not monotone": _not_monotone()}, blocks)
 
 
 def _has_orders(orders: dict[str, int], figures: dict[str, Any]) -> tuple[bool, str]:
@@ -105,6 +125,14 @@ def _more_accurate(figures: dict[str, Any]) -> tuple[bool, str]:
     return one >= GAIN * two, (
         f"A root mean square error of {two:.1e}, against {one:.1e} for reshuffling alone "
         f"({one / two:.1f} times) and {plain:.1e} for extrapolation alone."
+    )
+
+
+def _without_monotonicity(figures: dict[str, Any]) -> tuple[bool, str]:
+    (one, two), errors = (figures["not monotone"][name] for name in ("orders", "errors"))
+    return abs(one - 1) <= WITHIN and abs(two - 2) <= WITHIN and errors[1] < errors[0], (
+        f"The exact order is {one:.2f} for one chain and {two:.2f} for two. From a far start, "
+        f"their errors are {errors[0]:.1e} and {errors[1]:.1e} (one seed)."
     )
 
 
@@ -131,6 +159,12 @@ PAPER = Paper(
             "Experiments on quadratic games.",
             f"Two chains have at most 1/{GAIN} of one chain's error.",
             _more_accurate,
+        ),
+        Claim(
+            "The linear term also cancels on a game that is not monotone.",
+            "It assumes only quasi-strong monotonicity.",
+            f"The orders are within {WITHIN} of 1 and 2, and two chains have the smaller error.",
+            _without_monotonicity,
         ),
     ],
 )

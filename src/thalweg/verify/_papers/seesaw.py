@@ -1,7 +1,7 @@
 """Seesaw: Accelerating Training by Balancing Learning Rate and Batch Size Scheduling.
 
-An exact recursion for SGD, and a character model under Adam. The control is a constant batch that
-takes as few steps as Seesaw.
+Exact recursions for SGD and normalised SGD, and a character model under Adam. The control is a
+constant batch that takes as few steps as Seesaw.
 """
 
 import math
@@ -35,20 +35,24 @@ QUICK = _Scale(2**19, 512, (0.01, 0.02, 0.04, 0.08), 4)
 FULL = _Scale(2**19, 512, (0.007, 0.01, 0.014, 0.02, 0.028, 0.04, 0.056, 0.08), 12)
 
 
-def _exact() -> tuple[dict[str, Any], Lines]:
+def _exact(rule: str, *, normalised: bool = False) -> tuple[dict[str, Any], Lines]:
     steps, batch = 5000, 128
     problem = Regression(np.arange(1.0, 101) ** -2, np.ones(100), 1.0)
     factors = np.cos(np.linspace(0, math.pi / 2, steps, endpoint=False))
-    options: dict[str, Any] = {"max_batch_size": 1000 * batch, "rule": "linear"}
+    options: dict[str, Any] = {"max_batch_size": 1000 * batch, "rule": rule}
     plans = {BASE: Plan([batch] * steps, factors)}
     plans[OURS] = seesaw(factors, batch_size=batch, total_samples=steps * batch, **options)
-    risks = {name: problem.risks(plan, 0.1) for name, plan in plans.items()}
+    # Once noise rules the gradient, both optimizers take steps of the same size.
+    lr = 0.1 * math.sqrt(problem.spectrum.sum() / batch) if normalised else 0.1
+    risks = {name: problem.risks(plan, lr, normalised=normalised) for name, plan in plans.items()}
     series = []
     for group, (name, risk) in enumerate(risks.items()):
         shown = np.linspace(300, len(risk), 100).astype(int)
         series.append(Series(name, shown.tolist(), risk[shown - 1].tolist(), group=group))
     found = {name: {"steps": len(risk), "risk": float(risk[-1])} for name, risk in risks.items()}
-    return found, Lines("Exact risk of SGD", "step", series)
+    return found, Lines(
+        f"Exact risk of {'normalised SGD' if normalised else 'SGD'}", "step", series
+    )
 
 
 def _cosine(samples: int, steps: int) -> Plan:
@@ -57,7 +61,10 @@ def _cosine(samples: int, steps: int) -> Plan:
 
 
 def _experiment(full: bool) -> Evidence:
-    scale, task, (exact, risk_plot) = FULL if full else QUICK, Characters(), _exact()
+    scale, task, (exact, risk_plot) = FULL if full else QUICK, Characters(), _exact("linear")
+    normalised, normalised_plot = _exact("sqrt", normalised=True)
+    figures = {"exact": exact, "normalised": normalised}
+    figures["normalised, linear rule"] = _exact("linear", normalised=True)[0]
     base = _cosine(scale.samples, scale.samples // scale.batch)
     ramp = seesaw(
         base.lr_factors,
@@ -73,14 +80,20 @@ def _experiment(full: bool) -> Evidence:
         f"{len(scale.rates)} rates and {scale.seeds} seeds a plan. The paper trains models of up "
         "to 600M weights on devices that run a larger batch in parallel, which this cannot refute."
     )
-    return Evidence(described, {"exact": exact, "arms": arms}, [*blocks, risk_plot])
+    return Evidence(described, figures | {"arms": arms}, [*blocks, risk_plot, normalised_plot])
 
 
-def _same_risk(figures: dict[str, Any]) -> tuple[bool, str]:
-    ours, base = (figures["exact"][name] for name in (OURS, BASE))
+def _same_risk(figures: dict[str, Any], run: str = "exact") -> tuple[bool, str]:
+    ours, base = (figures[run][name] for name in (OURS, BASE))
     fewer, ratio = 1 - ours["steps"] / base["steps"], ours["risk"] / base["risk"]
     measured = f"{fewer:.1%} fewer steps, at {ratio:.3f} times the risk (exact)."
     return fewer >= FEWER and ratio <= 1 + RISK, measured
+
+
+def _same_normalised_risk(figures: dict[str, Any]) -> tuple[bool, str]:
+    holds, measured = _same_risk(figures, "normalised")
+    other_holds, other = _same_risk(figures, "normalised, linear rule")
+    return holds and not other_holds, f"{measured} With SGD's linear rule: {other}"
 
 
 def _gap(figures: dict[str, Any], other: str) -> tuple[float, float, str]:
@@ -148,6 +161,12 @@ PAPER = Paper(
             "About 36% less, given enough devices.",
             f"The 95% interval of the time saved lies above {FASTER:.0%}.",
             _less_time,
+        ),
+        Claim(
+            "Normalised SGD, the paper's stand-in for Adam, needs the square-root rule.",
+            "The same risk while the gradient's noise outweighs its mean.",
+            "The test of SGD's claim is met with the square-root rule, and not the linear one.",
+            _same_normalised_risk,
         ),
     ],
 )

@@ -21,15 +21,23 @@ from thalweg._io import Source
 from thalweg._report import Block, Grid, Paragraph
 from thalweg.compare import Arm, compare
 from thalweg.compare._view import View
-from thalweg.sparsify import GraphSparsifier, HypergraphSparsifier, OnlineSampler, spectral_error
+from thalweg.sparsify import (
+    GraphSparsifier,
+    HypergraphSparsifier,
+    MinCutSketch,
+    OnlineSampler,
+    spectral_error,
+)
 from thalweg.sparsify._coins import coins, make_key
 from thalweg.sparsify._edges import NODE, PAIRS, Edges
 from thalweg.sparsify._reduce import match_degrees, reduce_to, solve_rate
 from thalweg.sparsify._sketch import leverages, make_sketch
+from thalweg.verify._adaptive_stream import react_to_hypergraph
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper, find_data
 
 OURS, PLAIN, TUNED = "GraphSparsifier", "plain tree", "tuned tree"
-EPSILON, PER_NODE = 0.5, 16
+EPSILON, PER_NODE, HOLD = 0.5, 16, 0.15
+CUT_EPSILONS = (0.2, 0.1, 0.05)
 
 
 @dataclass(frozen=True)
@@ -165,6 +173,29 @@ def _feedback(n: int, rounds: int) -> tuple[float, float]:
     return error(result), error(_ours(stream, 1).result())
 
 
+def _thin_cuts(n: int, seeds: int) -> list[dict[str, float]]:
+    """Return the worst error of a cut between two dense halves, by the sketch and without it."""
+    generator, pairs = np.random.default_rng(0), np.column_stack(np.triu_indices(n, 1))
+    across = (pairs[:, 0] < n // 2) != (pairs[:, 1] < n // 2)
+    # The cut has half of the edges, and weighs half as much as a node.
+    weights = generator.uniform(0.5, 1.5, len(pairs)) * np.where(across, 1 / n, 1)
+    stream, least = Stream(n, pairs, weights)[generator.permutation(len(pairs))], weights @ across
+    rows = []
+    for epsilon in CUT_EPSILONS:
+        errors, stored = [], 0
+        for seed in range(seeds):
+            sketch = MinCutSketch(n, epsilon=epsilon, seed=seed)
+            plain = GraphSparsifier(n, budget=round(2 * n / epsilon), seed=seed)
+            values = [
+                one.update(stream.pairs, stream.weights).min_cut()[0] for one in (sketch, plain)
+            ]
+            errors.append(np.abs(np.array(values) / least - 1))
+            stored = max(stored, sketch.n_stored)
+        ours, other = np.max(errors, axis=0).tolist()
+        rows.append({"epsilon": epsilon, "stored": stored / n, "error": ours, "plain": other})
+    return rows
+
+
 def _other_parts(stream: Stream, error: Callable[..., float], scale: _Scale) -> dict[str, Any]:
     """Return each part's error, and a line about it."""
     name, hyper, uniform = _hypergraph()
@@ -176,6 +207,7 @@ def _other_parts(stream: Stream, error: Callable[..., float], scale: _Scale) -> 
     value, side = _ours(stream, 0).min_cut()
     true = float(stream.weights[side[stream.pairs[:, 0]] != side[stream.pairs[:, 1]]].sum())
     fed, blind = _feedback(min(400, stream.n), scale.rounds)
+    worst, released = react_to_hypergraph(scale.rounds, EPSILON, HOLD)
     parts = {
         "hypergraph": (hyper, f"on {name}, as far as ascent finds; uniform sampling {uniform:.3g}"),
         "window": (
@@ -188,6 +220,10 @@ def _other_parts(stream: Stream, error: Callable[..., float], scale: _Scale) -> 
             f"{value:.4g} for a cut that weighs {true:.4g}; the least is {exact:.4g}",
         ),
         "feedback": (fed, f"after {scale.rounds} rounds; the same graph fed blind {blind:.3g}"),
+        "hypergraph feedback": (
+            worst,
+            f"at the worst of {scale.rounds} rounds, in which {released} results were released",
+        ),
     }
     return {part: {"error": found, "remark": remark} for part, (found, remark) in parts.items()}
 
@@ -206,6 +242,7 @@ def _experiment(full: bool) -> Evidence:
 
     # These come first, so that no arm is timed while kernels load.
     figures: dict[str, Any] = {"parts": _other_parts(shuffled, error, scale), "races": {}}
+    figures["thin cuts"] = _thin_cuts(min(1000, scale.digits), 2 * scale.seeds)
     blocks: list[Block] = []
     for order, stream in (("sorted", ordered), ("shuffled", shuffled)):
         arms = {name: Arm(functools.partial(run, way, stream)) for name, way in METHODS.items()}
@@ -267,6 +304,20 @@ def _space(figures: dict[str, Any]) -> tuple[bool, str]:
     raise NotTestedError("A factor of log n cannot be seen at any size that one machine holds.")
 
 
+def _cut_in_linear_space(figures: dict[str, Any]) -> tuple[bool, str]:
+    rows = figures["thin cuts"]
+    listed = {
+        name: ", ".join(f"{row[name]:{form}}" for row in rows)
+        for name, form in {"epsilon": "g", "stored": ".0f", "error": ".3f", "plain": ".3f"}.items()
+    }
+    return all(
+        row["error"] <= row["epsilon"] and row["stored"] * row["epsilon"] <= 8 for row in rows
+    ), (
+        f"At ε = {listed['epsilon']} it stores {listed['stored']} edges a node, and a planted cut "
+        f"is at most {listed['error']} off; in a sparsifier of that capacity, {listed['plain']}."
+    )
+
+
 def _part(name: str, sentence: str, paper: str) -> Claim:
     def judge(figures: dict[str, Any]) -> tuple[bool, str]:
         part = figures["parts"][name]
@@ -312,7 +363,16 @@ PAPER = Paper(
         ),
         _part("window", "It sparsifies a sliding window.", _BOUND),
         _part("online", "It sparsifies with decisions that are final.", _BOUND),
-        _part("min cut", "It finds a near-minimum cut.", "Space of order n/ε; ours is n/ε²."),
+        _part("min cut", "It finds a near-minimum cut.", _BOUND),
         _part("feedback", "It withstands a stream that reacts to its results.", _BOUND),
+        _part(
+            "hypergraph feedback", "So it does on a hypergraph, with results that are held.", _BOUND
+        ),
+        Claim(
+            "A minimum cut needs space of order n/ε only.",
+            _BOUND,
+            "On every seed the error is at most ε, with at most 8n/ε edges stored.",
+            _cut_in_linear_space,
+        ),
     ],
 )
