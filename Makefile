@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Compiling every installed module takes half of the set-up, and few of them are ever imported.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+OLDEST := .venv/oldest/bin/python -m pip install --quiet --no-compile -c .venv/oldest/pins.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 ifneq ($(wildcard ../shared/data),)
@@ -9,13 +10,21 @@ export THALWEG_DATA ?= $(abspath ../shared/data)
 endif
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-device lint docs figures peers package
+.PHONY: demo quick test test-oldest test-device lint docs figures peers package
 
 demo: .venv/.product
 	$(BIN)/thalweg finetune HuggingFaceTB/SmolLM2-135M-Instruct --demo --out runs/demo --force
 
 test: lint
 	$(BIN)/pytest --numprocesses 2
+
+# The whole suite on the lowest version that pyproject.toml allows of each dependency.
+test-oldest:
+	$(PYTHON) -m venv --clear .venv/oldest
+	$(PYTHON) .ci/oldest.py > .venv/oldest/pins.txt
+	$(OLDEST) torch
+	$(OLDEST) --editable ".[all,dev]"
+	.venv/oldest/bin/pytest --numprocesses 2
 
 # All that runs on the emulated device, with Triton's and Liger's kernels. They are kept out of the
 # environment, since torch imports Triton wherever it finds it.

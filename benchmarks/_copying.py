@@ -95,7 +95,7 @@ def draw(arms: dict[str, Tensor], train: Tensor) -> None:
         tiles = torch.nn.functional.pad(torch.stack([shown, nearest]), [1] * 4, value=torch.nan)
         sheet = tiles[:, :, 0].permute(0, 2, 1, 3).reshape(2 * side, -1)
         axes.imshow(sheet, cmap="gray", vmin=-1, vmax=1, interpolation="nearest")
-        marks = ["copy" * int(copy_rate(one[None], train)) for one in shown]
+        marks = ["copy" if copy_rate(one[None], train) else "" for one in shown]
         axes.set_xticks([side * (place + 0.5) - 0.5 for place in range(SHOWN)], marks)
         axes.set_yticks([side / 2, 1.5 * side], ["sample", "nearest\ntraining\nimage"])
         axes.set_title(f"{arm}: {copy_rate(samples, train):.0%} copies", loc="left")

@@ -82,7 +82,7 @@ def errors(budgets: tuple[int, ...], levels: tuple[int, ...], seeds: int) -> Row
     def error(run: Callable[..., Tensor], options: tuple[float, ...], seeds: range) -> float:
         return statistics.fmean(AUC.error(run(*options, seed)) ** 2 for seed in seeds) ** 0.5
 
-    ways = {f"{k} chain{'s' * (k > 1)}": (constant, [k]) for k in levels}
+    ways = {f"{k} chain{'s' if k > 1 else ''}": (constant, [k]) for k in levels}
     rows = []
     for name, (run, kinds) in (ways | {"1 chain, decaying step": (decaying, [2, 4])}).items():
         for budget in budgets:

@@ -5,12 +5,12 @@ import stat
 
 import pytest
 
-from thalweg._io import check_target, claim_folder, read_versioned, replacing, write_json
+from thalweg._io import atomic_write, check_target, claim_folder, read_versioned, write_json
 
 
 def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
     write_json(path := tmp_path / "a.json", {"version": 1})
-    with pytest.raises(OSError, match=r"a\.json.*No space"), replacing(path) as file:
+    with pytest.raises(OSError, match=r"a\.json.*No space"), atomic_write(path) as file:
         file.write(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
     assert read_versioned(path, 1) == {"version": 1}
@@ -27,7 +27,7 @@ def test_a_file_that_we_cannot_read_is_refused_by_name(tmp_path, content, words)
 
 
 def write(path, content=b"new", **options):
-    with replacing(path, **options) as file:
+    with atomic_write(path, **options) as file:
         file.write(content)
         return stat.S_IMODE(os.fstat(file.fileno()).st_mode)
 
@@ -44,7 +44,7 @@ def usual_umask():
 
 
 def test_two_writers_of_one_file_never_mix(tmp_path):
-    with replacing(path := tmp_path / "out") as slow:
+    with atomic_write(path := tmp_path / "out") as slow:
         slow.write(b"a" * 100_000)
         write(path, b"b" * 10)
         assert path.read_bytes() == b"b" * 10
@@ -54,7 +54,10 @@ def test_two_writers_of_one_file_never_mix(tmp_path):
 
 
 def test_without_force_the_first_to_finish_keeps_its_result(tmp_path):
-    with pytest.raises(ValueError, match="out: exists"), replacing(tmp_path / "out", force=False):
+    with (
+        pytest.raises(ValueError, match="out: exists"),
+        atomic_write(tmp_path / "out", force=False),
+    ):
         write(tmp_path / "out", b"first", force=False)
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"first"]
 

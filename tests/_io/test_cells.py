@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from thalweg._io import any_number, decimal_mark, defuse, to_number, witnesses
+from thalweg._io import any_number, decimal_mark, escape_formula, to_number, witnesses
 
 
 @given(st.floats(allow_nan=False), st.sampled_from(".,"))
@@ -56,8 +56,10 @@ def test_the_decimal_mark_is_found_or_the_doubt_is_named(cells, separator, wante
 
 
 def test_only_what_a_spreadsheet_would_run_is_escaped():
-    assert all(defuse(label) == f"'{label}" for label in ("=1+1", " @x", "-a", "+1+1", "\t=1"))
-    assert all(defuse(label) == label for label in ("007", "-1e5", "a=b", ""))
+    assert all(
+        escape_formula(label) == f"'{label}" for label in ("=1+1", " @x", "-a", "+1+1", "\t=1")
+    )
+    assert all(escape_formula(label) == label for label in ("007", "-1e5", "a=b", ""))
 
 
 def test_a_long_run_of_digits_is_not_tried_in_every_split():

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import typer
@@ -16,7 +17,8 @@ SAVED = Path(__file__).with_name("public.txt")
 
 def packages():
     found = (module.name for module in pkgutil.walk_packages(thalweg.__path__, "thalweg."))
-    return [thalweg, *(importlib.import_module(name) for name in found if "._" not in name)]
+    public = (name for name in found if not re.search(r"\._|\.(internal|options)$", name))
+    return [thalweg, *map(importlib.import_module, public)]
 
 
 def exports():

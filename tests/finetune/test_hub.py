@@ -48,6 +48,16 @@ def test_a_revision_is_trained_exported_and_named_by_its_adapter(hub, llama, row
         preview(llama, rows_file, revision="v1")
 
 
+def test_a_finished_run_notices_a_new_commit_of_its_model(hub, llama, rows_file, tmp_path):
+    hub.add("them/tiny", llama)
+    hub.add("them/tiny", tiny.save(tmp_path / "other", seed=1), "next")
+    record = finetune("them/tiny", rows_file, out=tmp_path / "out", **QUICK)
+    assert record["identity"]["revision"] == hub.commit("them/tiny", "main")
+    assert finetune("them/tiny", rows_file, out=tmp_path / "out", **QUICK) == record
+    with pytest.raises(ValueError, match="another revision of the model"):
+        finetune("them/tiny", rows_file, out=tmp_path / "out", revision="next", **QUICK)
+
+
 def test_a_data_set_is_read_by_name_and_split(hub, llama, rows_file, tmp_path, monkeypatch):
     lines = rows_file.read_bytes().splitlines(keepends=True)
     hub.add("them/sums", {"train.jsonl": b"".join(lines), "test.jsonl": b"".join(lines[:6])})

@@ -165,9 +165,9 @@ def test_what_the_method_does_not_define_is_refused(tmp_path, options, words):
         trainer(tmp_path, **options)
 
 
-def test_an_untested_trl_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(trl, "__version__", "1.21.0")
-    with pytest.raises(ImportError, match=r"trl==1\.20"):
+def test_a_trl_that_would_not_call_our_preparation_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr(trl.DPOTrainer, "_prepare_dataset")
+    with pytest.raises(ImportError, match="has no _prepare_dataset"):
         trainer(tmp_path)
 
 

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from torch import nn
 
 from thalweg.optim import ABSignSGD, LayerwiseSignSGD
-from thalweg.optim._rounding import round_into
+from thalweg.optim._rounding import stochastic_round_
 
 HALVES = [torch.bfloat16, torch.float16]
 
 
 def rounded(exact, dtype, key=(0,)):
-    round_into(target := torch.empty_like(exact, dtype=dtype), exact.clone(), key)
+    stochastic_round_(target := torch.empty_like(exact, dtype=dtype), exact.clone(), key)
     return target
 
 

@@ -79,7 +79,7 @@ def storage_errors(path: Path, *also: type[Exception]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacing(
+def atomic_write(
     path: Path, *also: type[Exception], no_wider_than: Iterable[Path] = (), force: bool = True
 ) -> Iterator[IO[bytes]]:
     """Open a file beside ``path`` that takes its place once the block ends without an error.
@@ -149,12 +149,12 @@ def _rename_if_free(finished: Path, path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def packing(
+def compressed_write(
     path: Path, *, no_wider_than: Iterable[Path] = (), force: bool = True
 ) -> Iterator[IO[bytes]]:
-    """Open a file as :func:`replacing` does, compressed if its name says so."""
+    """Open a file as :func:`atomic_write` does, compressed if its name says so."""
     suffix: Any = path.suffix.lower()
-    with replacing(path, no_wider_than=no_wider_than, force=force) as file:
+    with atomic_write(path, no_wider_than=no_wider_than, force=force) as file:
         kind = suffix[1:] if suffix in _COMPRESSIONS else None
         with xopen(file, "wb", _COMPRESSIONS.get(suffix), threads=0, format=kind) as packed:
             yield packed
@@ -187,6 +187,6 @@ def _sync_folder(path: Path) -> None:
 
 
 def write_json(path: Path, value: Any, *, no_wider_than: Iterable[Path] = ()) -> None:
-    """Write standard JSON, as :func:`replacing` does."""
-    with replacing(path, no_wider_than=no_wider_than) as file:
+    """Write standard JSON, as :func:`atomic_write` does."""
+    with atomic_write(path, no_wider_than=no_wider_than) as file:
         file.write(json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")

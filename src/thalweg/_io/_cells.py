@@ -91,7 +91,7 @@ def split_style(cell: str) -> tuple[str, Style]:
         outer, sign, prefix, inner, number, close, suffix, last = found.groups()
         brackets = outer + inner + close + last
         if brackets in ("", "()"):
-            return "-" * bool(brackets) + sign + number, Style(prefix, suffix, bool(brackets))
+            return ("-" if brackets else "") + sign + number, Style(prefix, suffix, bool(brackets))
     return text, Style()
 
 
@@ -155,11 +155,11 @@ def is_identifier(name: str) -> bool:
     return bool(_IDENTIFIER.fullmatch(re.sub("(?<=[a-z])(?=I[dD]$)", "_", name.strip()).casefold()))
 
 
-def defuse(label: str) -> str:
+def escape_formula(label: str) -> str:
     """Return a label that a spreadsheet shows as text, where it would run it as a formula.
 
     Example:
-        >>> [defuse(label) for label in ("=A1", "-3", "a-b")]
+        >>> [escape_formula(label) for label in ("=A1", "-3", "a-b")]
         ["'=A1", '-3', 'a-b']
     """
     runs = label.lstrip(" ").startswith(_FORMULA) and not _NUMBER.fullmatch(label.strip())

@@ -181,7 +181,7 @@ class _Table:
 
 def listed(names: Sequence[str]) -> str:
     """Return a few names for a message, and the number of the rest."""
-    more = f" and {len(names) - _LISTED:,} more" * (len(names) > _LISTED)
+    more = f" and {len(names) - _LISTED:,} more" if len(names) > _LISTED else ""
     return ", ".join(repr(name[:40]) for name in names[:_LISTED]) + more
 
 
@@ -225,7 +225,7 @@ def _data_rows(source: Source, form: Form, reading: Reading) -> Iterator[tuple[i
 
 def _tell(source: Source, lines: list[int], what: str) -> None:
     if lines:
-        more = f" (and {len(lines) - 1:,} more)" * (len(lines) > 1)
+        more = f" (and {len(lines) - 1:,} more)" if len(lines) > 1 else ""
         source.notify(f"{source.path}, line {lines[0]}{more}: {what}.")
 
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from thalweg._io._atomic import replacing, storage_errors
+from thalweg._io._atomic import atomic_write, storage_errors
 from thalweg._io._versioned import check_content
 from thalweg.errors import InputError
 
@@ -21,7 +21,7 @@ class Journal:
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
         self.path = path
         if not path.exists():
-            with replacing(path) as file:
+            with atomic_write(path) as file:
                 file.write(_encode(header))
         try:
             *lines, last = path.read_bytes().split(b"\n")
@@ -30,7 +30,7 @@ class Journal:
         # A last line that does not parse was cut short by a kill or a full disk, and is written
         # over. One that only lacks its line end is whole.
         self._unended = _decode(last) is not None
-        lines += [last] * self._unended
+        lines += [last] if self._unended else []
         self._end = len(b"\n".join(lines)) + (not self._unended)
         decoded = {n: _decode(line) for n, line in enumerate(lines, 1) if line.strip()}
         check_content(path, decoded.get(1), header["version"])
@@ -43,7 +43,7 @@ class Journal:
 
     def append(self, entry: dict[str, Any]) -> None:
         """Add an entry, and return once it is on the disk."""
-        line = b"\n" * self._unended + _encode(entry)
+        line = (b"\n" if self._unended else b"") + _encode(entry)
         with storage_errors(self.path), self.path.open("r+b") as file:
             file.truncate(self._end)
             file.seek(self._end)

@@ -73,16 +73,16 @@ def _read_parquet(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
     try:
         with parquet.ParquetFile(source.path, buffer_size=2**20, pre_buffer=False) as file:
             rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-            yield from enumerate(map(_without_nulls, rows), 1)
+            yield from enumerate(map(without_nulls, rows), 1)
     except (ArrowException, OSError, UnicodeError) as error:
         raise source.error(None, f"cannot be read as Parquet ({error}).") from error
 
 
-def _without_nulls(value: Any, *, nested: bool = False) -> Any:
+def without_nulls(value: Any, *, nested: bool = False) -> Any:
     """Drop the null fields that Parquet adds to give all nested objects the same keys."""
     if isinstance(value, list):
-        return [_without_nulls(item, nested=True) for item in value]
+        return [without_nulls(item, nested=True) for item in value]
     if isinstance(value, dict):
         kept = {key: item for key, item in value.items() if not nested or item is not None}
-        return {key: _without_nulls(item, nested=True) for key, item in kept.items()}
+        return {key: without_nulls(item, nested=True) for key, item in kept.items()}
     return value

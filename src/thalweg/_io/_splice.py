@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from thalweg._io._atomic import packing
+from thalweg._io._atomic import compressed_write
 from thalweg._io._table import Form
 from thalweg._io._text import Source
 
@@ -29,7 +29,7 @@ def splice(
     """
     codec = _exact_codec(source)
     encoder = codecs.getincrementalencoder(codec)()
-    with packing(out, no_wider_than=[source.path], force=force) as packed:
+    with compressed_write(out, no_wider_than=[source.path], force=force) as packed:
         for text in _edited(_raw_lines(source, codec), form, edits):
             packed.write(encoder.encode(text))
         packed.write(encoder.encode("", final=True))
@@ -83,6 +83,6 @@ def _replaced(record: str, cells: list[str], replacements: dict[int, str], form:
     for place, new in replacements.items():
         old = raw[place].strip()
         cell = f'"{new}"' if old.startswith('"') or form.separator in new else new
-        blank = raw[place] or " " * (form.padded and place > 0)
+        blank = raw[place] or (" " if form.padded and place > 0 else "")
         raw[place] = raw[place].replace(old, cell, 1) if old else blank + cell
     return form.separator.join(raw) + record[len(text) :]

@@ -21,10 +21,7 @@ _NOT_TEXT = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a spreadsheet (.xlsx, .xls, .ods) or a zip archive",
     (b"PAR1\x15",): "a Parquet file",
 }
-# Any bytes decode as Windows-1252, and charset_normalizer judges a whole file, in which a few
-# foreign words vanish. So we look for them: runs of accented letters (Cyrillic, Greek, Chinese), a
-# symbol inside a word (Polish, Czech, Mac Roman), and UTF-8's spelling of accents and punctuation.
-_FOREIGN = re.compile(rb"[\xc0-\xff]{4}|[a-z][\x86-\x89\x8e\xa1-\xa5\xb3\xb9\xbe\xbf][a-z]")
+# UTF-8's spelling of accents and punctuation, which Windows-1252 has only by rare accident.
 _UTF8 = re.compile(rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xf4][\x80-\xbf]{2}")
 _ENCODING_FIX = "Save it as UTF-8, or pass --encoding."
 
@@ -140,21 +137,26 @@ class Source:
         return False
 
     def _western(self) -> str:
-        """Return Windows-1252 if the whole file reads well in it; else refuse to guess."""
+        """Return Windows-1252 if charset_normalizer finds the accented lines sensible in it."""
+        import charset_normalizer
+
+        sample, mixed = b"", False
         with self.opened() as (stream, _):
             while block := stream.read(_BLOCK):
                 accents = len(block.translate(None, bytes(range(128))))
-                if 50 * len(_FOREIGN.findall(block)) > accents:
-                    import charset_normalizer
-
-                    guess = charset_normalizer.from_bytes(block).best()
-                    maybe = f" (it may be {guess.encoding})" if guess else ""
-                    cause = f"is neither UTF-8 nor Windows-1252{maybe}. {_ENCODING_FIX}"
-                # Windows-1252 spells valid UTF-8 only by rare accident, as in "É”".
-                elif 20 * len(_UTF8.findall(block)) > accents:
-                    cause = "mixes UTF-8 with another encoding. Mend the line, or pass --encoding."
-                else:
-                    continue
-                raise self.error(self._first_fault("utf-8"), cause)
+                mixed |= 20 * len(_UTF8.findall(block)) > accents
+                if accents and len(sample) < _BLOCK:
+                    # A few foreign words would vanish among the plain lines.
+                    sample += b"\n".join(line for line in block.splitlines() if not line.isascii())
+        # The default threshold refuses short lists of accented names.
+        if mixed or not charset_normalizer.from_bytes(
+            sample, cp_isolation=["cp1252"], threshold=0.8
+        ):
+            cause = (
+                "mixes UTF-8 with another encoding"
+                if mixed
+                else "is neither UTF-8 nor Windows-1252"
+            )
+            raise self.error(self._first_fault("utf-8"), f"{cause}. {_ENCODING_FIX}")
         self.notify(f"{self.path}: not UTF-8, so read as Windows-1252; --encoding overrides that.")
         return "cp1252"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from thalweg._io import replacing
+from thalweg._io import atomic_write
 from thalweg._report._plots import Bars, Intervals, Lines
 
 
@@ -141,5 +141,5 @@ def write_page(
     environment.filters["kind"] = lambda block: type(block).__name__
     template = environment.get_template("page.html.jinja")
     page = template.render(title=title, lead=lead, tone=tone, sections=sections)
-    with replacing(path, no_wider_than=no_wider_than) as file:
+    with atomic_write(path, no_wider_than=no_wider_than) as file:
         file.write(page.encode(errors="backslashreplace"))

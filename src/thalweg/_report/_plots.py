@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import replacing
+from thalweg._io import atomic_write
 from thalweg._plaintext import printable
 from thalweg.errors import InputError
 
@@ -161,7 +161,7 @@ def check_picture(path: Path) -> None:
 def save_picture(path: Path, plots: Sequence[Lines]) -> None:
     """Write plots as one picture, two to a row."""
     rows = -(-len(plots) // 2)
-    with _figure(2 * _WIDTH, rows * _HEIGHT) as figure, replacing(path) as file:
+    with _figure(2 * _WIDTH, rows * _HEIGHT) as figure, atomic_write(path) as file:
         for plot, panel in zip(plots, figure.subfigures(rows, 2).flat, strict=False):
             plot.draw(_titled(panel, plot.title))
         figure.savefig(file, format=path.suffix[1:].lower(), dpi=130)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import check_target, replacing
+from thalweg._io import atomic_write, check_target
 from thalweg._report import Lines, Series, check_picture, save_picture
 from thalweg.batching._curve import Curve
 from thalweg.batching._fit import usable_points
@@ -51,7 +51,7 @@ class Targets:
             # The picture shows the pilots' names and losses, so it is as private as their logs.
             with (
                 tempfile.TemporaryDirectory() as folder,
-                replacing(self._plot, no_wider_than=self._inputs, force=self._force) as file,
+                atomic_write(self._plot, no_wider_than=self._inputs, force=self._force) as file,
             ):
                 save_picture(drawn := Path(folder, self._plot.name), plots)
                 file.write(drawn.read_bytes())

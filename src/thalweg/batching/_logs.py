@@ -101,7 +101,7 @@ def _run(name: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:30])) + ", ..." * (len(names) > 30)
+    return ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
 
 
 def _by_metric(table: Columns, steps: tuple[str, ...], column: str | None) -> Columns:

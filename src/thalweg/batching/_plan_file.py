@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from thalweg._checks import check_version
-from thalweg._io import Source, replacing
+from thalweg._io import Source, atomic_write
 from thalweg.batching._columns import Columns
 
 VERSION = 1
@@ -17,7 +17,7 @@ _NEEDED = {"step", "batch_size"}
 
 def write_plan(path: Path, sizes: np.ndarray, factors: np.ndarray, *, force: bool = True) -> None:
     """Write the steps, numbered from 1, with factors that read back bit for bit."""
-    with replacing(path, force=force) as file:
+    with atomic_write(path, force=force) as file:
         file.write(b"step,batch_size,lr_factor\n")
         for step, row in enumerate(zip(sizes.tolist(), factors.tolist(), strict=True), 1):
             file.write(b"%d,%d,%r\n" % (step, *row))

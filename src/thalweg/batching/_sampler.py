@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from thalweg._checks import check_integer
-from thalweg._torch._ranks import launched, place_in
+from thalweg._torch import launched, place_in
 from thalweg.batching._plan import Plan, check_plan, samples_seen
 from thalweg.batching._shuffle import shuffled
 from thalweg.errors import InputError
@@ -188,8 +188,8 @@ def _passes(plan: Plan, micro: int | None, ranks: int) -> np.ndarray:
     if (off := np.flatnonzero(sizes[:-1] % unit)).size:
         raise InputError(
             f"Step {off[0] + 1} has {sizes[off[0]]} samples, which is not a multiple of {unit} "
-            f"(micro-batch {micro or 1} on {ranks} rank{'s' * (ranks > 1)}). Make the plan with "
-            f"multiple_of={unit}, or choose a micro-batch that divides its sizes."
+            f"(micro-batch {micro or 1} on {ranks} rank{'s' if ranks > 1 else ''}). Make the "
+            f"plan with multiple_of={unit}, or choose a micro-batch that divides its sizes."
         )
     passes = np.ones_like(sizes) if micro is None else -(-sizes // unit)
     if (pieces := int(passes[-1]) * ranks) > sizes[-1]:

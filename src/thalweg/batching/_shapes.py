@@ -49,5 +49,6 @@ class Shape:
 
     def __str__(self) -> str:
         parts = [self.name, f"{100 * self.warmup:g}% warm-up" if self.warmup else "no warm-up"]
-        parts += [f"{100 * self.decay:g}% decay"] * (self.name == "wsd")
-        return ", ".join(parts + [f"down to {self.final:g}"] * (self.name != "constant"))
+        parts += [f"{100 * self.decay:g}% decay"] if self.name == "wsd" else []
+        parts += [] if self.name == "constant" else [f"down to {self.final:g}"]
+        return ", ".join(parts)

@@ -12,10 +12,10 @@ from thalweg.cli._options import option
 from thalweg.cli._run_options import with_run_options
 from thalweg.cli._terminal import ERR, OUT, running, safe
 from thalweg.errors import InputError
-from thalweg.finetune._serve._api import model_config
+from thalweg.finetune.options import model_config
 
 if TYPE_CHECKING:
-    from thalweg.finetune._serve._chat import Chat
+    from thalweg.finetune.internal import Chat
 
 _OPTIONS = ("revision", "load_in_4bit", "dtype", "device", "chat_template", "trust_remote_code")
 _HELP = {
@@ -51,7 +51,7 @@ def command(
             check_number("--temperature", temperature)
         check_integer("--max-new-tokens", max_new_tokens, least=1)
         config, typed = model_config(model, **options), sys.stdin.isatty()
-        from thalweg.finetune._serve._chat import Chat
+        from thalweg.finetune.internal import Chat
 
         chat = Chat(config, system=system, temperature=temperature, max_new_tokens=max_new_tokens)
         for line in filter(None, map(str.strip, _typed_lines() if typed else _piped_lines())):

@@ -13,8 +13,7 @@ from thalweg.cli._progress import progress_display
 from thalweg.cli._run_options import with_run_options
 from thalweg.cli._terminal import ERR, OUT, print_json, running, safe
 from thalweg.finetune import compare_optimizers
-from thalweg.finetune._compare._api import SHARED_OPTIONS
-from thalweg.finetune._config import OPTIMIZERS
+from thalweg.finetune.options import OPTIMIZERS, SHARED_OPTIONS
 
 _HELP = {
     "batch_size": "Rows a step, for all. [default: 8]",

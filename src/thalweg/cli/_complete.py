@@ -42,8 +42,8 @@ def command(
     Example:
       thalweg complete survey.csv filled.csv --id-column respondent
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    from thalweg._io._layout import Reading
-    from thalweg.completion._files import complete_file
+    from thalweg._io import Reading
+    from thalweg.completion.internal import complete_file
 
     texts, gaps = tuple(text_column or ()), tuple(missing or ())
     with running(resumes=False), progress_display(table.describe_stage) as show:
@@ -77,7 +77,7 @@ def _summary(result: dict[str, Any]) -> str:
         data += f" and {kinds.count('category'):,} of categories"
     facts = [
         ("Data", data),
-        *[("Text", ", ".join(result["text_columns"][:_SHOWN]))] * bool(result["text_columns"]),
+        *([("Text", ", ".join(result["text_columns"][:_SHOWN]))] if result["text_columns"] else []),
         ("Rank", result["rank"]),
         ("Error", error),
         ("Wrote", f"{result['out']}: {result['filled']:,} gaps filled"),

@@ -12,7 +12,7 @@ from thalweg.cli._run_options import with_run_options
 from thalweg.cli._tables import describe_stage
 from thalweg.cli._terminal import OUT, print_json, running, safe
 from thalweg.finetune import evaluate
-from thalweg.finetune._evaluate._api import EVALUATE_OPTIONS
+from thalweg.finetune.options import EVALUATE_OPTIONS
 
 _HELP = {
     "load_in_4bit": "Hold the layers' weights in 4 bits.",

@@ -98,7 +98,7 @@ def command(
 
 
 def _describe(recent: deque[dict[str, Any]]) -> str:
-    from thalweg.policy._page import figure
+    from thalweg.policy.internal import figure
 
     step = recent[-1]
     text = f"{step['count']:,} of {step['total']:,} {step['unit']}  best {figure(step['best'])}"
@@ -111,7 +111,7 @@ def _spend(figures: dict[str, Any]) -> str:
 
 
 def _summary(result: dict[str, Any], out: Path) -> dict[str, str | None]:
-    from thalweg.policy._page import figure
+    from thalweg.policy.internal import figure
 
     def scores(program: dict[str, Any]) -> str:
         test = figure(program["test_score"])

@@ -11,7 +11,7 @@ from thalweg.cli._options import option
 from thalweg.cli._run_options import as_argument, with_run_options
 from thalweg.cli._terminal import print_fields, print_json, running
 from thalweg.finetune import export
-from thalweg.finetune._serve._api import EXPORT_OPTIONS
+from thalweg.finetune.options import EXPORT_OPTIONS
 
 _HELP = {
     "memory": "For an unfinished run: the memory budget, as for finetune.",

@@ -11,7 +11,7 @@ from thalweg.cli._progress import describe_training, progress_display
 from thalweg.cli._run_options import next_commands, with_config_file, with_run_options
 from thalweg.cli._terminal import OUT, leads, print_fields, print_json, running, safe
 from thalweg.finetune import finetune, preview
-from thalweg.finetune._config import FIELDS
+from thalweg.finetune.options import FIELDS
 
 _DEMO_FOLDER = "thalweg-demo"
 _LONGEST_EXAMPLE = 2000
@@ -67,13 +67,13 @@ def _mib(size: int) -> str:
 
 
 def _pairs(data: dict[str, Any]) -> str | None:
-    from thalweg.preference._census import describe_counts
+    from thalweg.preference.internal import describe_counts
 
     return describe_counts(data["pairs"]) if "pairs" in data else None
 
 
 def _sources(data: dict[str, Any]) -> dict[str, str]:
-    from thalweg.finetune._data._mixing import describe_source
+    from thalweg.finetune.internal import describe_source
 
     return {f"Data {n}": describe_source(one) for n, one in enumerate(data.get("sources", []), 1)}
 
@@ -120,8 +120,7 @@ def _print_preview(found: dict[str, Any]) -> None:
 
 
 def _print_record(record: dict[str, Any], out: Path) -> None:
-    from thalweg.finetune._output._record import describe_accuracy, describe_safe_answers
-    from thalweg.finetune._train._verdict import verdict
+    from thalweg.finetune.internal import describe_accuracy, describe_safe_answers, verdict
 
     def change(name: str) -> str:
         before, after = record[f"{name}_before"], record[f"{name}_after"]

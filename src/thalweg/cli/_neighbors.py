@@ -49,8 +49,8 @@ def command(
     Example:
       thalweg neighbors spectra.csv neighbors.csv --id-column sample -k 10
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    from thalweg._io._layout import Reading
-    from thalweg.neighbors._files import search_file
+    from thalweg._io import Reading
+    from thalweg.neighbors.internal import search_file
 
     given = {"n_neighbors": k, "rank": rank, "noise": noise, "method": method, "random_state": seed}
     with running(resumes=False), progress_display(table.describe_stage) as show:

@@ -58,8 +58,7 @@ def _seesaw(
       thalweg plan seesaw --schedule cosine --batch-size 256 --total-samples 1000000 \\
           --multiple-of 32 --out plan.csv --plot plan.png
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    from thalweg.batching._advice import Targets, advise_seesaw
-    from thalweg.batching._shapes import Shape
+    from thalweg.batching.internal import Shape, Targets, advise_seesaw
 
     with running(resumes=False):
         found = advise_seesaw(
@@ -119,9 +118,7 @@ def _switch(
       thalweg plan switch small.csv large.csv both.csv --total-samples 4000000 \\
           --pilot-batch 256 --pilot-batch 2048 --pilot-batch 256,2048@512 --out plan.csv
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    from thalweg.batching._advice import NEAR, Targets, advise_switch
-    from thalweg.batching._pilots import read_pilots
-    from thalweg.batching._shapes import Shape
+    from thalweg.batching.internal import NEAR, Shape, Targets, advise_switch, read_pilots
 
     with running(resumes=False):
         shape, sizes = Shape(schedule, warmup, decay, final_factor), _parse_sizes(batch_sizes)
@@ -166,8 +163,8 @@ def _print_plan(found: dict[str, Any], fields: dict[str, str]) -> None:
         (f"{stages[at][0]:,}", f"{stages[at][0] / total:.1%}", f"{stages[at][1]:,}")
         for at in sorted(places)
     ]
-    remarks += [f"{len(rows)} of {len(stages):,} stages"] * (len(rows) < len(stages))
-    some = f"\n({'; '.join(remarks[::-1])})" * bool(remarks)
+    remarks += [f"{len(rows)} of {len(stages):,} stages"] if len(rows) < len(stages) else []
+    some = f"\n({'; '.join(remarks[::-1])})" if remarks else ""
     OUT.print(safe(f"\n{columns([('after samples', 'of the data', 'batch'), *rows])}{some}"))
 
 
@@ -187,7 +184,7 @@ def _print_switch(found: dict[str, Any], near: float) -> None:
     rows = [("batch", "steps", "predicted loss", "")]
     rows.append(("this plan", f"{found['steps']:,}", f"{found['loss']:.4f}", ""))
     for one in found["constant"]:
-        over = "over --max-steps" * (not one["within_max_steps"])
+        over = "" if one["within_max_steps"] else "over --max-steps"
         rows.append(
             (f"always {one['batch_size']:,}", f"{one['steps']:,}", f"{one['loss']:.4f}", over)
         )

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from typer import Context, Option
 
 from thalweg.errors import InputError
-from thalweg.finetune._config import FIELDS, flag, spell_out
+from thalweg.finetune.options import FIELDS, flag, spell_out
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
 
@@ -45,7 +45,7 @@ def with_run_options(
 def with_config_file(context: Context, path: str | None, values: dict[str, Any]) -> dict[str, Any]:
     """Return a command's options, with those of a YAML file in place of the defaults."""
     if path is not None:
-        from thalweg.finetune._config_file import with_file
+        from thalweg.finetune.internal import with_file
 
         sources = {name: context.get_parameter_source(name) for name in values}
         typed = [name for name, source in sources.items() if source and source.name != "DEFAULT"]

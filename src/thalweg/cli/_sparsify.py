@@ -65,7 +65,7 @@ def command(
     options: dict[str, Any] = {"epsilon": epsilon, "budget": budget, "window": window, "seed": seed}
     options |= {"format": format, "encoding": encoding, "separator": separator, "header": header}
     with running(resumes=False), progress_display(table.describe_stage) as show:
-        from thalweg.sparsify._job import sparsify_file
+        from thalweg.sparsify.internal import sparsify_file
 
         def report(step: dict[str, Any]) -> None:
             words, begin, length = _PASSES[step["stage"]]
@@ -95,5 +95,7 @@ def _summary(figures: dict[str, Any]) -> str:
         more = len(cut["side"]) - _SHOWN_LABELS
         side = ", ".join(map(str, cut["side"][:_SHOWN_LABELS]))
         rows.append(("min cut", f"{cut['value']:.6g}"))
-        rows.append(("its smaller side", side + f" and {more:,} more (see --json)" * (more > 0)))
+        rows.append(
+            ("its smaller side", f"{side} and {more:,} more (see --json)" if more > 0 else side)
+        )
     return aligned(rows)

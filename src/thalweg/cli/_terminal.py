@@ -82,7 +82,7 @@ def running(*, resumes: bool = True) -> Iterator[None]:
         _say(f"Error: {fault[0]}", "red")
         raise typer.Exit(fault[1]) from None
     except KeyboardInterrupt as stop:
-        hint = " The same command carries on from the last save." * resumes
+        hint = " The same command carries on from the last save." if resumes else ""
         _say(str(stop) or f"Interrupted.{hint}", "yellow")
         raise typer.Exit(128 + getattr(stop, "signal", signal.SIGINT)) from None
     finally:

@@ -65,7 +65,7 @@ def _print_paper(paper: dict[str, Any]) -> None:
         OUT.print(Text.assemble(verdict, wrapped(claim["claim"], _INDENT)))
         for name in ("measured", "paper"):
             line = wrapped(f"{name.title()}: {claim[name]}", _INDENT)
-            OUT.print(Text.assemble(" " * _INDENT, line, style="dim" * (name == "paper")))
+            OUT.print(Text.assemble(" " * _INDENT, line, style="dim" if name == "paper" else ""))
     if paper["scale"]:
         OUT.print(Text.assemble("  Scale".ljust(_INDENT), wrapped(paper["scale"], _INDENT)))
     OUT.print()

@@ -112,9 +112,9 @@ class View:
                     *(["", ""] if arm.verdict == "baseline" else spread),
                 ]
                 row += [cell(arm) for cell in self.extra.values()]
-            rows.append(row + [_settings(arm.settings)] * tuned)
+            rows.append([*row, _settings(arm.settings)] if tuned else row)
         header = [self.arm, "verdict", self.score, "difference", "interval", *self.extra]
-        return Grid(header + ["settings"] * tuned, rows)
+        return Grid([*header, "settings"] if tuned else header, rows)
 
     def warnings(self) -> list[str]:
         """Return a sentence for each thing that weakens a verdict."""
@@ -169,7 +169,7 @@ class View:
             if arm.scores
             for series in _curves(name, arm.runs, group)
         ]
-        return plots + [Lines(*self.curve, curves)] * bool(curves)
+        return [*plots, Lines(*self.curve, curves)] if curves else plots
 
     def tuning(self) -> list[Block]:
         """Return a plot of validation over each numeric setting that was searched."""

@@ -9,14 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import Source, any_number, check_target, column_name, replacing
-from thalweg._io._cells import is_identifier
-from thalweg._io._grid import Grid, listed, read_grid
-from thalweg._io._layout import Reading
-from thalweg._io._npy import NpyFile, check_no_columns, is_npy
-from thalweg._io._room import check_memory
-from thalweg._io._splice import Edit, splice
-from thalweg._io._table import body
+from thalweg._io import (
+    Edit,
+    Grid,
+    NpyFile,
+    Reading,
+    Source,
+    any_number,
+    atomic_write,
+    body,
+    check_memory,
+    check_no_columns,
+    check_target,
+    column_name,
+    is_identifier,
+    is_npy,
+    listed,
+    read_grid,
+    splice,
+)
 from thalweg.completion._categories import find_categories, to_codes
 from thalweg.completion._estimator import DeepMatrixImputer
 from thalweg.completion._scores import fill_and_score
@@ -85,7 +96,7 @@ def complete_file(
     filled, scores = fill_and_score(imputer, values, levels, on_step)
     matrix[gaps] = filled[:, : len(used)][gaps[:, used]]
     if grid is None:
-        with replacing(target, no_wider_than=[path], force=force) as file:
+        with atomic_write(target, no_wider_than=[path], force=force) as file:
             np.save(file, matrix, allow_pickle=False)
     else:
         edits = _edits(grid, gaps, texts, filled[:, len(used) :])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io._pickled import draw_seed
+from thalweg._estimators import draw_seed
 from thalweg.completion._estimator import DeepMatrixImputer
 from thalweg.completion._table import Coding, moments
 

@@ -195,7 +195,7 @@ def _ascending(seed: int, device: torch.device) -> Iterator[None]:
     if device.type == "cpu" and torch.accelerator.is_available():
         # The loss may move the batch there itself, and draw there.
         device = torch.accelerator.current_accelerator() or device
-    others = [device] * (device.type != "cpu")
+    others = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(others, device_type=device.type):
         torch.default_generator.manual_seed(int(seed))
         for other in others:

@@ -18,10 +18,10 @@ class Indexed(nn.Module):
             self.register_buffer(name, torch.tensor(index, dtype=torch.long), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        before = dict(self._buffers)
+        before = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
         # to_empty() leaves arbitrary numbers, and no checkpoint would put these right.
         for name, index in self._indices.items():
             if (moved := self.get_buffer(name)) is not before[name]:
-                self._buffers[name] = torch.tensor(index, dtype=torch.long, device=moved.device)
+                setattr(self, name, torch.tensor(index, dtype=torch.long, device=moved.device))
         return self

@@ -49,4 +49,4 @@ class Tally:
                 files[file].append(f"line {line}")
             places = "; ".join(f"{file}, {', '.join(lines)}" for file, lines in files.items())
             more = f" and {count - _PLACES_SHOWN:,} more" if count > _PLACES_SHOWN else ""
-            notify(f"{verb} {count:,} row{'s' * (count != 1)} ({reason}): {places}{more}.")
+            notify(f"{verb} {count:,} row{'' if count == 1 else 's'} ({reason}): {places}{more}.")

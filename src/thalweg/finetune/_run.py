@@ -52,7 +52,7 @@ from thalweg.finetune._train._preference import score_reference
 from thalweg.finetune._train._rate_search import find_rate, plan_search
 from thalweg.finetune._train._trainer import Callback, Trainer, guess_steps
 from thalweg.finetune._train._validation import Validator, plan_validation, spread
-from thalweg.preference._census import describe_counts
+from thalweg.preference.internal import describe_counts
 
 Plan = dict[str, Any]
 
@@ -337,13 +337,13 @@ class _Run:
             if not rest["replay"]:
                 raise InputError("--replay: the model's context is too short for its prompts.")
 
-        def settle() -> Plan:
+        def complete_plan() -> Plan:
             rest["settled"] = recipe.complete(strategy.model, steps, self.notify)
             rest["lr_search"] = plan_search(recipe, steps, strategy.model)
             self.folder.adopt_draft(plan | rest)
             return rest
 
-        plan |= self.dist.run_on_main(settle)
+        plan |= self.dist.run_on_main(complete_plan)
 
     def _refuse_ruined(self, plan: Plan, after: dict[str, Any]) -> None:
         reason = why_ruined(plan, after)

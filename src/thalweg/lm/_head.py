@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch._compat import accumulates_gradients
-from thalweg._torch._devices import send, vocabulary_rows
-from thalweg._torch._protocols import sink_of
+from thalweg._torch import accumulates_gradients, send, sink_of, vocabulary_rows
 from thalweg.lm._products import add_product_, product
 
 TILE = 1024

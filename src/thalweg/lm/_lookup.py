@@ -9,10 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from thalweg._torch._compat import accumulates_gradients
-from thalweg._torch._protocols import SparseRows, sink_of
-from thalweg._torch._sharding import is_sharded
-from thalweg.lm._passes import swapped
+from thalweg._torch import SparseRows, accumulates_gradients, is_sharded, sink_of
+from thalweg.lm._passes import patched
 
 
 @contextlib.contextmanager
@@ -26,11 +24,11 @@ def sparse_embeddings(model: nn.Module) -> Iterator[None]:
             if sink_of(module.weight) is None or is_sharded(module.weight):
                 continue
             if module.weight.is_cpu:
-                stack.enter_context(swapped(module, "sparse", True))
+                stack.enter_context(patched(module, "sparse", True))
             else:
                 # MPS has sparse tensors only in recent torch, and on CUDA making one waits.
                 forward = functools.partial(_look_up, module, module.forward)
-                stack.enter_context(swapped(module, "forward", forward))
+                stack.enter_context(patched(module, "forward", forward))
         yield
 
 

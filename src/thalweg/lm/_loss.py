@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from thalweg._checks import check_integer
-from thalweg._torch._devices import send
-from thalweg._torch._voting import refuse_voting_under
+from thalweg._torch import refuse_voting_under, send
 from thalweg.errors import InputError
 from thalweg.lm._head import LogitTransform
 from thalweg.lm._kernels._chooser import fast_kernels

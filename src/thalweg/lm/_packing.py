@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._torch._devices import send
+from thalweg._torch import ATTENTION_ATTRIBUTE, attention_of, send
 from thalweg.lm._kernels._varlen import attend_varlen, takes_varlen
-from thalweg.lm._passes import IGNORED, swapped
+from thalweg.lm._passes import IGNORED, patched
 
 _NAME = "thalweg_packed"
 _WINDOWS = ("_window", "window_size")
@@ -73,7 +73,7 @@ def longest_packed_row(model: Any) -> float:
     """Return the longest row that may be packed. Packed attention knows of no window."""
     config = model.config.get_text_config()
     # Chunked attention comes with layers that count positions by their place in the sequence.
-    if config._attn_implementation != "sdpa" or getattr(config, "attention_chunk_size", None):
+    if attention_of(config) != "sdpa" or getattr(config, "attention_chunk_size", None):
         return 0
     windows = (size for name, size in vars(config).items() if name.endswith(_WINDOWS))
     return min((size for size in windows if isinstance(size, int) and size > 1), default=math.inf)
@@ -85,7 +85,7 @@ def attending_by_row(model: Any, groups: Sequence[Group]) -> Iterator[None]:
     _register()
     token = _GROUPS.set(groups)
     try:
-        with swapped(model.config.get_text_config(), "_attn_implementation_internal", _NAME):
+        with patched(model.config.get_text_config(), ATTENTION_ATTRIBUTE, _NAME):
             yield
     finally:
         _GROUPS.reset(token)

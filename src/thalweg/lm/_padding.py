@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._torch._layers import is_conv1d
-from thalweg.lm._passes import IGNORED, swapped
+from thalweg._torch import is_conv1d
+from thalweg.lm._passes import IGNORED, patched
 
 # Below this share of a batch, moving the other positions costs what the products save.
 _LEAST_SHARE = 0.15
@@ -86,5 +86,5 @@ def skipping(root: nn.Module, padding: Padding, able: Container[nn.Module]) -> I
         for module in plain_linear_layers(root):
             if module in able:
                 lean = functools.partial(call, module.forward)
-                stack.enter_context(swapped(module, "forward", lean))
+                stack.enter_context(patched(module, "forward", lean))
         yield

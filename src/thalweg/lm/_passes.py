@@ -9,15 +9,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from thalweg._torch._devices import send
-from thalweg._torch._sharding import sharded_modules
+from thalweg._torch import send, sharded_modules
 from thalweg.lm._head import LogitTransform, tiled_losses
 
 IGNORED = -100
 
 
 @contextlib.contextmanager
-def swapped(module: object, name: str, value: object) -> Iterator[None]:
+def patched(module: object, name: str, value: object) -> Iterator[None]:
     """Give one object another value of an attribute or method, for a while."""
     own = vars(module)
     before = {name: own[name]} if name in own else {}
@@ -35,7 +34,7 @@ def host_checkpointing_off(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             if vars(module).get("gradient_checkpointing"):
-                stack.enter_context(swapped(module, "gradient_checkpointing", False))
+                stack.enter_context(patched(module, "gradient_checkpointing", False))
         yield
 
 
@@ -66,7 +65,7 @@ def tiled_forward(
         # DistributedDataParallel walks the output's graph to learn which parameters were used.
         return found[-1].sum().expand(1, 1, head.out_features).clone()
 
-    with swapped(head, "forward", score):
+    with patched(head, "forward", score):
         out = model(**inputs, use_cache=False, return_dict=True)
     if len(found) != 1:
         raise RuntimeError(f"the head was called {len(found)} times in one pass")

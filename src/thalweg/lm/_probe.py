@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._torch._layers import find_layers
-from thalweg._torch._sharding import own_class
+from thalweg._torch import find_layers, own_class
 from thalweg.lm._head import LogitTransform
 from thalweg.lm._padding import Padding, plain_linear_layers, skipping
-from thalweg.lm._passes import IGNORED, swapped, tiled_forward
+from thalweg.lm._passes import IGNORED, patched, tiled_forward
 from thalweg.lm._products import float32_compute
 
 _TOKENS = 8
@@ -60,7 +59,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     """Switch dropout and gradients off for a while, without calling the modules' ``train``."""
     with torch.no_grad(), contextlib.ExitStack() as stack:
         for module in model.modules():
-            stack.enter_context(swapped(module, "training", False))
+            stack.enter_context(patched(module, "training", False))
         yield
 
 
@@ -97,7 +96,7 @@ def _probe(model: Any, transform: LogitTransform, *, plain: bool) -> Support | N
             ours = tiled_forward(model, head, transform, {"input_ids": ids}, targets).mean()
             # A cap hardly shows on small logits, so large ones are sent through the model's end.
             wide = torch.linspace(-100, 100, head.out_features).to(stock.logits)[None, None]
-            with swapped(head, "forward", lambda hidden: wide.clone()):
+            with patched(head, "forward", lambda hidden: wide.clone()):
                 ends = model(input_ids=ids, use_cache=False, return_dict=True).logits
             return close(ours, stock.loss) and close(transform.apply_(wide), ends)
 
@@ -127,13 +126,13 @@ def _ignores_padding(
 
     def last_states() -> Tensor:
         # The head hands its input on, since these logits would be the step's largest tensor.
-        with swapped(model.get_output_embeddings(), "forward", lambda hidden: hidden):
+        with patched(model.get_output_embeddings(), "forward", lambda hidden: hidden):
             return model(input_ids=ids, use_cache=False, return_dict=True).logits
 
     with contextlib.ExitStack() as stack:
         for module in plain_linear_layers(layers):
             noting = functools.partial(note, module, module.forward)
-            stack.enter_context(swapped(module, "forward", noting))
+            stack.enter_context(patched(module, "forward", noting))
         stock = last_states()
     with skipping(model, padding, able):
         lean = last_states()

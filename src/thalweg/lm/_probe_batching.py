@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 from thalweg.lm._packing import Pack, attending_by_row, longest_packed_row
-from thalweg.lm._passes import IGNORED, swapped
+from thalweg.lm._passes import IGNORED, patched
 from thalweg.lm._probe import evaluating, holds, support_of, tolerance_for
 from thalweg.lm._products import float32_compute
 from thalweg.lm._recompute import MicroBatches, by_place_and_name, recomputing
@@ -127,7 +127,7 @@ def _packed_states(model: Any, ids: Tensor, targets: Tensor, splits: bool) -> Te
 
 
 def _last_states(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    with swapped(model.get_output_embeddings(), "forward", lambda hidden: hidden):
+    with patched(model.get_output_embeddings(), "forward", lambda hidden: hidden):
         return model(**inputs, use_cache=False, return_dict=True).logits.float()
 
 

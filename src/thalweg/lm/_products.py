@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from thalweg._torch._compat import cpu_has_bf16_products
-from thalweg._torch._grafts import graft, placeholder
+from thalweg._torch import attach_grad, cpu_has_bf16_products, onednn_linear, placeholder
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 # How much of a 16-bit matrix exists in float32 at once: these elements, or these rows if more.
@@ -48,7 +47,7 @@ def prefers_onednn() -> bool:
             description = file.read(512)
     except OSError:
         description = platform.processor()
-    return "AuthenticAMD" in description and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return "AuthenticAMD" in description
 
 
 if prefers_onednn() or cpu_has_bf16_products():
@@ -70,7 +69,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
             columns.copy_(product(left, buffer[: len(part)].copy_(part)))
         return out
     if _suits_onednn(left, len(right)) and (right.is_contiguous() or right.T.is_contiguous()):
-        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+        return onednn_linear(left, right)
     return left @ right.T
 
 
@@ -116,7 +115,7 @@ class _LinearBackward(torch.autograd.Function):
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     flat = _upcast(inputs).reshape(-1, inputs.shape[-1])
-    out = graft(_LinearBackward.apply(flat, weight), product(flat.detach(), weight.detach()))
+    out = attach_grad(_LinearBackward.apply(flat, weight), product(flat.detach(), weight.detach()))
     if bias is not None:
         out += bias
     return out.reshape(*inputs.shape[:-1], len(weight))

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from thalweg._torch._compat import checkpoint_restores_generator
-from thalweg._torch._layers import find_layers
-from thalweg.lm._passes import swapped
+from thalweg._torch import checkpoint_restores_generator, find_layers
+from thalweg.lm._passes import patched
 
 Context = contextlib.AbstractContextManager[Any]
 Arguments = dict[int | str, Any]
@@ -140,5 +139,5 @@ def recomputing(
     with contextlib.ExitStack() as stack:
         for layer in dict.fromkeys(layers[: max(0, len(layers) - keep_layers)]):
             lean = functools.partial(call, layer, layer.forward)
-            stack.enter_context(swapped(layer, "forward", lean))
+            stack.enter_context(patched(layer, "forward", lean))
         yield

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg._plaintext import columns
-from thalweg._torch._protocols import sink_of
+from thalweg._torch import sink_of
 from thalweg.errors import InputError
 from thalweg.lowrank._layer import STATE
 from thalweg.lowrank._packing import metered
@@ -121,7 +121,7 @@ def untouched(model: nn.Module) -> Iterator[Callable[..., Pass]]:
 
 
 def _is_layer(module: nn.Module) -> bool:
-    weight = module._parameters.get("weight")
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
     if weight is None or weight.ndim < 2 or isinstance(module, nn.Embedding):
         return False
     return sink_of(weight) is None or STATE in vars(module)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._torch._layers import is_conv1d
+from thalweg._torch import FORWARD_METHODS, is_conv1d
 from thalweg.lowrank._products import LowRankConv, Recipe, low_rank_linear, on_channels, project
 from thalweg.lowrank._side import Rule, Side
 
@@ -43,13 +43,13 @@ def kind_of(module: nn.Module) -> type | None:
 
 def objection(module: Any, kind: Any) -> str | None:
     """Return why a candidate must stay exact, if it must."""
-    methods = [name for name in ("forward", "_conv_forward") if hasattr(kind, name)]
+    methods = [name for name in FORWARD_METHODS if hasattr(kind, name)]
     if any(
         name in vars(module) or getattr(type(module), name) is not getattr(kind, name)
         for name in methods
     ):
         return "it has a forward of its own"
-    weight = module._parameters.get("weight")
+    weight = dict(module.named_parameters(recurse=False)).get("weight")
     if type(weight) is not nn.Parameter or not weight.is_floating_point():
         return "its weight is lazy, quantised, sharded or parametrised"
     if kind is nn.Conv2d and (module.groups > 1 or _padding(module) is None):

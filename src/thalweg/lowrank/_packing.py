@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from thalweg._torch import base_of, version_of
+
 _SMALLEST, _LEVELS, _MASKED = 65_536, 127, -50.0
 # Their outputs are exponentiated, so an error on the scale of the row's largest would ruin them.
 _FRAGILE = "LogSoftmaxBackward"
@@ -35,7 +37,7 @@ class _Saved:
         if self.scales is not None:
             return (self.values * self.scales).to(self.dtype)
         # Under hooks autograd no longer makes this check itself.
-        if self.values._version != self.version:
+        if version_of(self.values) != self.version:
             raise RuntimeError(
                 "A tensor that the backward pass needs was modified by an inplace operation."
             )
@@ -82,7 +84,7 @@ def _hooks(model: nn.Module, save: Callable[[Tensor], _Saved]) -> saved_tensors_
             return _kept(tensor)
         # One tensor is often saved by several operations, and must be packed once.
         place = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-        if (saved := known.get(key := (storage, place, tensor._version))) is None:
+        if (saved := known.get(key := (storage, place, version_of(tensor)))) is None:
             known[key] = saved = save(tensor)
         if meter is not None:
             parts = (part for part in (saved.values, saved.scales) if part is not None)
@@ -102,7 +104,7 @@ def _storage(tensor: Tensor) -> StorageWeakRef:
 
 
 def _kept(tensor: Tensor) -> _Saved:
-    return _Saved(tensor.detach(), None, tensor.dtype, tensor._version)
+    return _Saved(tensor.detach(), None, tensor.dtype, version_of(tensor))
 
 
 def _packed(tensor: Tensor) -> _Saved:
@@ -125,7 +127,7 @@ def _suits(tensor: Tensor) -> bool:
     if not tensor.requires_grad:
         low, high = torch.stack(tensor.aminmax()).tolist()
         return low > _MASKED and high > 0
-    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    node = base_of(tensor).grad_fn
     if node is None or node.name().startswith(_FRAGILE):
         return node is None
     # Autocast's copy of a parameter.

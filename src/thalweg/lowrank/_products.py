@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional, grad
 
-from thalweg._torch._grafts import graft, placeholder
+from thalweg._torch import attach_grad, placeholder
 from thalweg.errors import InputError
 from thalweg.lowrank._side import Basis
 
@@ -45,7 +45,7 @@ def low_rank_linear(
     """Map ``(batch, tokens, inputs)`` exactly to ``(batch * tokens, outputs)``."""
     place = _LinearBackward.apply(x, weight, bias, kept, recipe)
     offset = None if bias is None else bias.detach()
-    return graft(place, functional.linear(x.detach().flatten(0, 1), weight.detach(), offset))
+    return attach_grad(place, functional.linear(x.detach().flatten(0, 1), weight.detach(), offset))
 
 
 class _LinearBackward(torch.autograd.Function):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from thalweg._torch import version_of
 from thalweg.lowrank._basis import fit_basis
 
 
@@ -85,12 +86,12 @@ class Side:
         if torch.compiler.is_compiling() or self._last is None:
             return None
         reference, version, made = self._last
-        return made if reference() is source and version == source._version else None
+        return made if reference() is source and version == version_of(source) else None
 
     def remember(self, source: Tensor, made: Tensor) -> None:
         """Keep what was made of a tensor for as long as that tensor lives."""
         if not torch.compiler.is_compiling():
-            self._last = (weakref.ref(source, self.forget), source._version, made)
+            self._last = (weakref.ref(source, self.forget), version_of(source), made)
 
     def forget(self, reference: object = None) -> None:
         """Drop what was remembered, or only what was remembered under this weak reference."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thalweg._torch import BatchNorm
 from thalweg.errors import InputError
 from thalweg.minmax._random import borrowed, reseed
 
@@ -121,9 +122,7 @@ def _check(params: Mapping[str, Tensor], ascending: list[str]) -> None:
 
 
 def _refuse_batch_statistics(module: nn.Module, inputs: Any) -> None:
-    if isinstance(module, nn.modules.batchnorm._BatchNorm) and (
-        module.training or module.running_mean is None
-    ):
+    if isinstance(module, BatchNorm) and (module.training or module.running_mean is None):
         raise InputError(
             "BatchNorm with batch statistics makes a sample's loss depend on its batch, which the "
             "method does not allow. Call eval() on it, or use LayerNorm or GroupNorm."

@@ -10,8 +10,8 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from thalweg._checks import check_choice, check_integer, check_number
-from thalweg._io._pickled import VersionedEstimator, draw_seed
-from thalweg._io._room import check_memory
+from thalweg._estimators import VersionedEstimator, draw_seed
+from thalweg._io import check_memory
 from thalweg.errors import InputError
 from thalweg.neighbors._diagnosis import Diagnosis, Posterior
 from thalweg.neighbors._model import choose_subspace, encode, split
@@ -211,7 +211,7 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
         count = self.n_neighbors if n_neighbors is None else n_neighbors
         check_integer("n_neighbors", count, least=1)
         if count > (most := self.n_samples_fit_ - leave_out):
-            others = ", as each is left out of its own list" * leave_out
+            others = ", as each is left out of its own list" if leave_out else ""
             raise InputError(
                 f"n_neighbors={count} is more than the {most} that {self.n_samples_fit_} stored "
                 f"rows allow{others}."

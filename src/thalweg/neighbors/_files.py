@@ -12,10 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import Source, check_target, column_name, defuse, packing
-from thalweg._io._grid import listed, read_grid
-from thalweg._io._layout import Reading
-from thalweg._io._npy import NpyFile, check_no_columns, is_npy
+from thalweg._io import (
+    NpyFile,
+    Reading,
+    Source,
+    check_no_columns,
+    check_target,
+    column_name,
+    compressed_write,
+    escape_formula,
+    is_npy,
+    listed,
+    read_grid,
+)
 from thalweg.errors import InputError
 from thalweg.neighbors._estimator import DenoisedNeighbors
 from thalweg.neighbors._rows import NotFiniteError
@@ -95,7 +104,7 @@ def search_file(
     on_step({"stage": "diagnosing", "done": _FIT})
     diagnosis = index.diagnose() if asked is None else _finite(asked, index.diagnose)
     with (
-        packing(target, no_wider_than=paths, force=force) as file,
+        compressed_write(target, no_wider_than=paths, force=force) as file,
         io.TextIOWrapper(file, "utf-8", newline="") as text,
     ):
         writer = csv.writer(text, lineterminator="\n")
@@ -127,7 +136,7 @@ def _load(path: Path, reading: Reading, encoding: str | None, *, needs_labels: b
         LOG.warning("%s: has no column %r, so its rows are numbered.", path, reading.id_column)
     if twice := [label for label, count in Counter(grid.labels or ()).items() if count > 1]:
         LOG.warning("%s: more than one row has the label %s.", path, listed(twice))
-    labels = None if grid.labels is None else list(map(defuse, grid.labels))
+    labels = None if grid.labels is None else list(map(escape_formula, grid.labels))
     return _Matrix(path, grid.values, grid.names if grid.form.headed else None, labels)
 
 

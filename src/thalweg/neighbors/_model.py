@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from thalweg._io._room import allocate
+from thalweg._io import allocate
 from thalweg.errors import InputError
 from thalweg.neighbors._rows import Rows
 from thalweg.neighbors._spectrum import Spikes, is_noise_floor, noise_and_rank, threshold
@@ -89,7 +89,7 @@ def choose_subspace(
 
 def _raw(rows: Rows, cause: str) -> Subspace:
     warning = f"No noise floor was found ({cause}), so the raw data is searched."
-    advice = " If you know the noise or the rank, give it." * (cause != "noise=0")
+    advice = "" if cause == "noise=0" else " If you know the noise or the rank, give it."
     return Subspace(None, np.ones(rows.shape[1]), warning=warning + advice)
 
 

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from thalweg._checks import check_choice, check_number
-from thalweg._torch._devices import send
-from thalweg._torch._sharding import sharded_modules
+from thalweg._torch import send, sharded_modules
 from thalweg.errors import InputError
 from thalweg.optim._blocks import ORDERS, Schedule, check_blocks, split_blocks
 from thalweg.optim._hooked import HookedOptimizer, take_over

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from thalweg._checks import check_number
+from thalweg._torch import foreach_mul_, is_flattened, version_of
 from thalweg.errors import InputError
 from thalweg.optim._ascent import Gradients, ascend, take_gradients
 from thalweg.optim._hooked import HookedOptimizer
@@ -142,7 +143,7 @@ class AlignSAM(Optimizer):
             # The batch may have put NaN into them.
             before.restore()
         grads = {p: p.grad for p in radii if p.grad is not None}
-        self._left = {p: (weakref.ref(grad), grad._version) for p, grad in grads.items()}
+        self._left = {p: (weakref.ref(grad), version_of(grad)) for p, grad in grads.items()}
         return loss
 
     def _radii(self) -> dict[Tensor, float]:
@@ -158,7 +159,7 @@ class AlignSAM(Optimizer):
             if (grad := parameter.grad) is None:
                 continue
             left, version = self._left.get(parameter, (lambda: None, 0))
-            if (version != grad._version or left() is not grad) and total_norm([grad]) != 0:
+            if (version != version_of(grad) or left() is not grad) and total_norm([grad]) != 0:
                 warnings.warn(
                     "AlignSAM.step drops the gradients of any backward pass outside its closures. "
                     "To accumulate, loop over the micro-batches inside them.",
@@ -211,7 +212,7 @@ class AlignSAM(Optimizer):
         # The step's one wait for the device.
         if finite := bool(norm.isfinite()):
             if self.max_grad_norm is not None and float(norm) > self.max_grad_norm:
-                torch._foreach_mul_(grads, self.max_grad_norm / (float(norm) + 1e-6))
+                foreach_mul_(grads, self.max_grad_norm / (float(norm) + 1e-6))
             if scaler is None:
                 self.base_optimizer.step()
             else:
@@ -274,7 +275,7 @@ def _check_parts(optimizer: object, model: object) -> None:
             f"AlignSAM cannot wrap {type(optimizer).__name__}, which does not simply step from "
             "the parameters' .grad."
         )
-    if any(hasattr(p, "_fsdp_flattened") for g in optimizer.param_groups for p in g["params"]):
+    if any(is_flattened(p) for g in optimizer.param_groups for p in g["params"]):
         raise InputError(
             "AlignSAM needs the norm of the whole gradient, and FullyShardedDataParallel shows it "
             "a shard: use torch.distributed.fsdp.fully_shard."

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from thalweg._torch import storage_users
 from thalweg.optim._norms import inner, total, total_norm
 from thalweg.optim._state import state_dtype
 
@@ -138,10 +139,8 @@ def _may_move(parameter: Tensor) -> bool:
 
 
 def _has_own_storage(tensor: Tensor) -> bool:
-    # Older CPU builds of torch cannot count a storage's users, so there everything is copied.
-    users = getattr(torch._C, "_storage_Use_Count", None)
-    if users is None or type(tensor) not in (Tensor, nn.Parameter):
+    if type(tensor) not in (Tensor, nn.Parameter):
         return False
     storage = tensor.untyped_storage()
     # The two users are the tensor and the storage object just made.
-    return storage.nbytes() == tensor.nbytes and users(storage._cdata) <= 2
+    return storage.nbytes() == tensor.nbytes and storage_users(storage) <= 2

@@ -10,15 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thalweg._torch import PRE_HOOK_DICTS, disable_compiler, is_replica
 from thalweg.optim._table import Table
 
 _STOCK_LOOKUPS = (nn.Embedding.forward, nn.EmbeddingBag.forward)
-_HOOK_DICTS = (
-    "_forward_pre_hooks",
-    "_forward_pre_hooks_with_kwargs",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-)
 
 
 def attach_tables(model: nn.Module, tables: Mapping[Tensor, Table]) -> None:
@@ -82,12 +77,12 @@ class _Attachment:
         vars(module)["__getstate__"] = self
 
     # Outside any graph of torch.compile, which would be built anew for each step's number.
-    @torch._disable_dynamo
+    @disable_compiler
     def _before_lookup(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
         ids = args[0] if args else (kwargs or {}).get("input")
         if not self.table.owes or not isinstance(ids, Tensor):
             return
-        if torch.jit.is_tracing() or torch.compiler.is_compiling() or "_is_replica" in vars(module):
+        if torch.jit.is_tracing() or torch.compiler.is_compiling() or is_replica(module):
             raise RuntimeError(
                 "This table has deferred decay, which a trace, an export or a DataParallel replica "
                 "would miss: call the optimizer's flush() first."
@@ -104,7 +99,7 @@ class _Attachment:
         kind: Any = type(module)
         state = dict(kind.__getstate__(module))
         del state["__getstate__"]
-        for name in _HOOK_DICTS:
+        for name in PRE_HOOK_DICTS:
             state[name] = hooks = copy.copy(state[name])
             for handle in self._handles:
                 hooks.pop(handle.id, None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 from thalweg.errors import InputError
 
 ORDERS = ("depth", "cyclic", "random")

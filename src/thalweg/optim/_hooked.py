@@ -13,16 +13,21 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from thalweg._checks import check_choice, check_integer, check_number
-from thalweg._torch._protocols import (
+from thalweg._torch import (
+    NO_DDP,
     DeferredGradient,
+    Shard,
     SparseRows,
+    active_ddp,
+    is_sharded,
+    local,
+    place_or_alone,
+    refuse_voting_under,
     register_sink,
+    sharded_modules,
     sink_of,
     unregister_sink,
 )
-from thalweg._torch._ranks import place_or_alone
-from thalweg._torch._sharding import Shard, is_sharded, local, sharded_modules
-from thalweg._torch._voting import NO_DDP, refuse_voting_under
 from thalweg.distributed import majority_vote
 from thalweg.errors import InputError
 from thalweg.optim._kernels._chooser import passes_for
@@ -57,7 +62,7 @@ def take_over(model: nn.Module) -> None:
 
 def _refuse_later_wrapping(sharded: int, model: nn.Module, inputs: object = None) -> None:
     """A host such as ``Trainer`` wraps the model after the optimizer is made."""
-    refuse_voting_under(DistributedDataParallel._active_ddp_module)
+    refuse_voting_under(active_ddp())
     if len(sharded_modules(model)) != sharded:
         raise RuntimeError(
             "fully_shard replaced the parameters that this optimizer was built on, so it would "

@@ -15,8 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from thalweg._torch._compat import backward_id
-from thalweg._torch._protocols import DeferredGradient
+from thalweg._torch import DeferredGradient, backward_id
 from thalweg.optim._blocks import split_blocks
 from thalweg.optim._hooked import HookedOptimizer, take_over
 from thalweg.optim._ready_order import ReadyOrder, host_group

@@ -8,7 +8,8 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from thalweg._torch import plain_tensors, tree_leaves
 
 # The properties that show a tensor's values, and the methods that do not.
 _SHOW_VALUES = {"data", "T", "mT", "H", "mH", "real"}
@@ -40,7 +41,7 @@ class IndebtedParameter(nn.Parameter):
         if not torch.compiler.is_compiling() and _reads(func, args):
             for value in tree_leaves((args, kwargs)):
                 _pay(value)
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_tensors():
             return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

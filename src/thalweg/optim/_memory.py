@@ -1,6 +1,6 @@
 """What the hooked optimizers' update takes for a moment on a device."""
 
-from thalweg._torch._devices import vocabulary_rows
+from thalweg._torch import vocabulary_rows
 from thalweg.optim._rounding import DEVICE_TABLE
 from thalweg.optim._spectral_rule import RANK
 from thalweg.optim._update import _DEVICE_CHUNK

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from thalweg._torch import foreach_norm
 from thalweg.optim._state import state_dtype
 
 
@@ -20,7 +21,7 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
         else:
             kinds[tensor.device, tensor.dtype].append(tensor)
     for alike in kinds.values():
-        norms = torch._foreach_norm(alike, 2, dtype=state_dtype(alike[0]))
+        norms = foreach_norm(alike, 2, dtype=state_dtype(alike[0]))
         squares += [norm.square() for norm in norms]
     return total(squares).sqrt()
 

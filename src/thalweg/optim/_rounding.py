@@ -6,13 +6,13 @@ import hashlib
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import send
+from thalweg._torch import send
 
 _TABLE = 2**18
 DEVICE_TABLE = 17 * _TABLE
 
 
-def round_into(target: Tensor, exact: Tensor, key: tuple[int, ...]) -> None:
+def stochastic_round_(target: Tensor, exact: Tensor, key: tuple[int, ...]) -> None:
     """Store float32 ``exact`` in the bfloat16 or float16 ``target``, right on average.
 
     Each value goes to one of its two neighbours, the nearer one more often; a value that the type

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import vocabulary_rows
+from thalweg._torch import vocabulary_rows
 from thalweg.optim._kernels._chooser import passes_for
 from thalweg.optim._state import state_dtype
 from thalweg.optim._update import Gradient, StepSize, row_chunks

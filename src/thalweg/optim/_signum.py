@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from thalweg._checks import check_number
+from thalweg._torch import foreach_add_, foreach_lerp_, foreach_mul_, foreach_sign
 from thalweg.errors import InputError
 from thalweg.optim._groups import add_checked_group, check_fraction
-from thalweg.optim._rounding import round_into
+from thalweg.optim._rounding import stochastic_round_
 from thalweg.optim._state import check_stamp, load_uncast, stamp, state_dtype
 
 STATE_VERSION = 1
@@ -137,13 +138,13 @@ def _batches(pieces: Iterator[_Piece]) -> Iterator[list[_Piece]]:
 def _update(batch: list[_Piece], lr: float, momentum: float, weight_decay: float) -> None:
     momenta = [m for _, _, m, _ in batch]
     moved = [weights.to(m.dtype) for weights, _, m, _ in batch]
-    torch._foreach_lerp_(momenta, [grad.to(m.dtype) for _, grad, m, _ in batch], 1 - momentum)
-    signs = torch._foreach_sign(momenta)
+    foreach_lerp_(momenta, [grad.to(m.dtype) for _, grad, m, _ in batch], 1 - momentum)
+    signs = foreach_sign(momenta)
     # torch's sign of NaN is 0, which would freeze the weight for good, and in silence.
-    torch._foreach_add_(signs, momenta, alpha=0)
+    foreach_add_(signs, momenta, alpha=0)
     if weight_decay:
-        torch._foreach_mul_(moved, 1 - lr * weight_decay)
-    torch._foreach_add_(moved, signs, alpha=-lr)
+        foreach_mul_(moved, 1 - lr * weight_decay)
+    foreach_add_(moved, signs, alpha=-lr)
     for (weights, _, _, key), exact in zip(batch, moved, strict=True):
         if exact is not weights:
-            round_into(weights, exact, key)
+            stochastic_round_(weights, exact, key)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from thalweg._torch._sharding import local
+from thalweg._torch import local
 from thalweg.optim._in_backward import InBackwardOptimizer
 from thalweg.optim._spectral_batch import Move, move_together
 from thalweg.optim._spectral_rule import (

@@ -17,8 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import send
-from thalweg._torch._sharding import Shard
+from thalweg._torch import Shard, foreach_copy_, send
 from thalweg.optim._kernels._chooser import passes_for
 from thalweg.optim._spectral_rule import BETA, RANK, TINY, first_basis, inverse_root
 from thalweg.optim._state import state_dtype
@@ -93,7 +92,7 @@ def state_on(state: dict[str, Any], device: torch.device) -> None:
 
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     # Without their first axis the strides agree, and a device copies them all in one launch.
-    torch._foreach_copy_([t.squeeze(0) for t in targets], [s.squeeze(0) for s in sources])
+    foreach_copy_([t.squeeze(0) for t in targets], [s.squeeze(0) for s in sources])
 
 
 def _move_vectors(moves: Sequence[Move]) -> Tensor:

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import vocabulary_rows
-from thalweg._torch._sharding import Shard
+from thalweg._torch import Shard, vocabulary_rows
 from thalweg.optim._kernels._chooser import passes_for
 from thalweg.optim._spectral_batch import state_on
 from thalweg.optim._spectral_rule import BETA, RARE_SHARE, TINY, inverse_root, relative

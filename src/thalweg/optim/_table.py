@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from thalweg._torch import plain_tensors
 from thalweg.optim._indebted import mark, unmark
-from thalweg.optim._rounding import round_into, round_rows
+from thalweg.optim._rounding import round_rows, stochastic_round_
 from thalweg.optim._row_rule import (
     Rule,
     as_rows,
@@ -119,7 +120,7 @@ class Table:
 
     def _rows(self) -> Tensor:
         # Not detach(): a lookup must not spoil an earlier one's graph, whose rows it leaves alone.
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_tensors():
             return as_rows(self.weight.data)
 
     def _takes_kernels(self, *others: Tensor) -> bool:
@@ -169,7 +170,7 @@ class Table:
         update_rows(exact, grad.to(exact.dtype), moments, last_touch, rule)
         last_touch.masked_fill_(touched_rows(grad), rule.step)
         if exact is not rows:
-            round_into(rows, exact, (rule.seed, rule.step, self._index))
+            stochastic_round_(rows, exact, (rule.seed, rule.step, self._index))
 
     def _sparse_step(
         self, ids: Tensor, values: Tensor, moments: Sequence[Tensor], debt: _Debt, rule: Rule

@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import KERNEL_DEVICES
+from thalweg._torch import KERNEL_DEVICES
 from thalweg.optim._spectral_rule import LEAST_LEVEL, TINY, inverse_root
 
 # A Gram matrix is lowered off its diagonal by this many roundings, so that it has a factor.

@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from thalweg._torch._compat import backward_id
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 
 
 def truncate_backward(model: nn.Module) -> list[RemovableHandle]:
@@ -23,11 +22,6 @@ def truncate_backward(model: nn.Module) -> list[RemovableHandle]:
 
 
 def _drop_idle_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
-    # Early transformers 5 runs hooks inside the checkpoint. A re-entrant one repeats them in
-    # backward on a detached input, whose gradient is wanted though no parameter shows behind it.
-    options = getattr(getattr(layer, "_gradient_checkpointing_func", None), "keywords", {})
-    if options.get("use_reentrant") and backward_id() != -1:
-        return None
     if args and isinstance(args[0], Tensor) and args[0].requires_grad and not _is_trained(args[0]):
         return (args[0].detach(), *args[1:])
     return None

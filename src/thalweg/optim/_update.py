@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thalweg._torch._protocols import DeferredGradient
-from thalweg.optim._rounding import round_into
+from thalweg._torch import DeferredGradient
+from thalweg.optim._rounding import stochastic_round_
 
 # Elements updated at once: within the cache on a CPU, and enough to hide a launch elsewhere.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**20, 2**22
@@ -77,7 +77,7 @@ class StepSize:
         if only_if is not None:
             moved = torch.where(only_if, moved, rows)
         if half:
-            round_into(rows, moved, (*self.key, start))
+            stochastic_round_(rows, moved, (*self.key, start))
         elif moved is not rows:
             rows.copy_(moved)
 

@@ -47,7 +47,9 @@ def standalone(code: str, task: Task, remarks: list[str]) -> bytes:
         name=task.name if ready else task.env,
         steps=_lander.STEPS + 1 if idles else task.max_steps,
         seed=task.test_seeds[0],
-        prelude="        obs, *_ = env.step(0)  # The task's unscored first step.\n" * idles,
+        prelude="        obs, *_ = env.step(0)  # The task's unscored first step.\n"
+        if idles
+        else "",
         observe=_WITH_SPEED * (ready and task.name == _car.NAME),
         convert=_conversion(task.action_space, "action", "space"),
     )
@@ -76,7 +78,9 @@ def _conversion(space: Any, value: str, name: str) -> str:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         keyed = isinstance(space, spaces.Dict)
         parts = "".join(
-            f"{key!r}: " * keyed + _conversion(part, f"{value}[{key!r}]", f"{name}[{key!r}]") + ", "
+            (f"{key!r}: " if keyed else "")
+            + _conversion(part, f"{value}[{key!r}]", f"{name}[{key!r}]")
+            + ", "
             for key, part in (space.items() if keyed else enumerate(space))
         )
         return f"{{{parts}}}" if keyed else f"({parts})"

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import Journal, check_content, replacing, storage_errors
+from thalweg._io import Journal, atomic_write, check_content, storage_errors
 from thalweg.errors import InputError
 from thalweg.policy._export import bare
 from thalweg.policy._messages import find_code
@@ -103,7 +103,7 @@ class OwnFiles:
         self._listed.add((name, _digest(content)))
         with storage_errors(path):
             path.parent.mkdir(exist_ok=True)
-        with replacing(path, no_wider_than=[self._path / JOURNAL]) as file:
+        with atomic_write(path, no_wider_than=[self._path / JOURNAL]) as file:
             narrow(file.fileno(), self._modes.get(name, 0o777))
             file.write(content)
 
@@ -133,7 +133,7 @@ class OwnFiles:
             header = {"version": VERSION, "kind": "files"}
             if not os.path.lexists(self._path / LIST):
                 entries = [{"name": name, "sha256": sha} for name, sha in sorted(self._listed)]
-                with replacing(self._path / LIST) as file:
+                with atomic_write(self._path / LIST) as file:
                     file.writelines(f"{json.dumps(one)}\n".encode() for one in [header, *entries])
             self._list = Journal(self._path / LIST, header)
         return self._list

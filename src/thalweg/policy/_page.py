@@ -74,8 +74,8 @@ def write_report(folder: RunFolder, limits: Limits, film: Block | None = None) -
     """Write the page. The best program and the start are scored on the test seeds for it."""
     history, task, (start, leader) = folder.history, folder.task, ends(folder)
     best = winner(folder, limits)
-    notes = [NOT_THE_PAPER] * (folder.method == "tune")
-    notes += [UNGUARDED] * (limits.isolation == "process")
+    notes = [NOT_THE_PAPER] if folder.method == "tune" else []
+    notes += [UNGUARDED] if limits.isolation == "process" else []
     summary: list[Block] = [Notes(notes)] if notes else []
     sections = [Section("", summary)]
     if best is None:

@@ -54,7 +54,7 @@ def facts(episode: Episode, total: str = "return {:.4g}") -> str:
         'Seed 3: return -215, 2 steps, terminated.'
     """
     end = "terminated" if episode.terminated else "truncated"
-    steps = f"{len(episode.actions)} step{'s' * (len(episode.actions) != 1)}"
+    steps = f"{len(episode.actions)} step{'' if len(episode.actions) == 1 else 's'}"
     return f"Seed {episode.seed}: {total.format(episode.total)}, {steps}, {end}."
 
 

@@ -81,7 +81,7 @@ class Constants:
         for before, value, bare in zip(self._between, values, self._bare, strict=False):
             number = repr(float(f"{value:.4g}") + 0.0)
             # "return-1.5" must not become "return1.5".
-            gap = " " * before[-1:].isalpha()
+            gap = " " if before[-1:].isalpha() else ""
             parts += [before, gap, number if bare or number[0] != "-" else f"({number})"]
         return "".join([*parts, self._between[-1]])
 

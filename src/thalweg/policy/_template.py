@@ -116,13 +116,13 @@ def _action(space: Any) -> tuple[int, str]:
         return int(space.n), "int(outputs.argmax())" + (f" + {space.start}" if space.start else "")
     shaped = "outputs" if len(space.shape or ()) == 1 else f"outputs.reshape({space.shape})"
     if isinstance(space, spaces.Box):
-        return math.prod(space.shape), shaped + ".round()" * (space.dtype.kind != "f")
+        return math.prod(space.shape), shaped if space.dtype.kind == "f" else f"{shaped}.round()"
     if isinstance(space, spaces.MultiBinary):
         return math.prod(space.shape), f"{shaped} > 0"
     if isinstance(space, spaces.MultiDiscrete) and len(space.shape) == 1:
         cuts, starts = space.nvec.cumsum()[:-1].tolist(), space.start.tolist()
         chosen = f"np.array([part.argmax() for part in np.split(outputs, {cuts})])"
-        return int(space.nvec.sum()), chosen + f" + {starts}" * any(starts)
+        return int(space.nvec.sum()), f"{chosen} + {starts}" if any(starts) else chosen
     raise _refusal(f"it cannot return a {type(space).__name__} action")
 
 

@@ -12,8 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from thalweg._checks import check_integer, check_number
-from thalweg._io import Source, check_target, packing
-from thalweg._io._room import check_memory
+from thalweg._io import Source, check_memory, check_target, compressed_write
 from thalweg.errors import InputError
 from thalweg.sparsify._files import _open as files
 from thalweg.sparsify._files._format import GraphFile, Options
@@ -85,7 +84,7 @@ class Sparsified:
             edges, weights = np.column_stack([upper.row, upper.col]), upper.data
         if round_weights is not None:
             weights = _rounded(weights, round_weights)
-        with packing(target, no_wider_than=[self._file.source.path], force=force) as file:
+        with compressed_write(target, no_wider_than=[self._file.source.path], force=force) as file:
             for text in self._file.lines(edges, weights):
                 file.write(text.encode())
 

@@ -13,7 +13,7 @@ from thalweg._io import Source
 from thalweg._report import Block, Paragraph, Series
 from thalweg.batching import Plan, PlanSampler
 from thalweg.compare import Arm, compare
-from thalweg.compare._view import View
+from thalweg.compare.internal import View
 from thalweg.verify._paper import NotTestedError, find_data
 
 _CONTEXT, _EMBEDDING, _HIDDEN = 8, 12, 96

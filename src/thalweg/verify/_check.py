@@ -6,7 +6,7 @@ import traceback
 from typing import Any
 
 from thalweg._report import Block
-from thalweg.compare._space import describe
+from thalweg.compare.internal import describe
 from thalweg.errors import MissingExtraError
 from thalweg.verify._catalogue import load_paper
 from thalweg.verify._paper import Claim, Evidence, NotTestedError

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from thalweg._checks import check_number
-from thalweg.policy._providers import connect
+from thalweg.policy.internal import connect
 from thalweg.verify._paper import NotTestedError
 
 _PREFIX = "THALWEG_MLES_"
@@ -33,7 +33,9 @@ def find_endpoint() -> Endpoint:
     """Return the endpoint that the environment names, or raise :class:`NotTestedError`."""
     given = {name: os.environ.get(_PREFIX + name) for name in (*_NEEDED, *_OPTIONAL)}
     if missing := [_PREFIX + name for name in _NEEDED if not given[name]]:
-        raise NotTestedError(HOW + f" {missing[0]} is not set." * (len(missing) < len(_NEEDED)))
+        raise NotTestedError(
+            f"{HOW} {missing[0]} is not set." if len(missing) < len(_NEEDED) else HOW
+        )
     provider, model, prices, cap = (str(given[name]) for name in _NEEDED)
     try:
         price = [float(word) for word in prices.split()]

@@ -9,6 +9,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor
 
+from thalweg._torch import foreach_lerp_
 from thalweg.diffusion import WildDataset, copy_rate, frechet_distance, worst_case
 from thalweg.verify._denoiser import Denoiser, train_features
 
@@ -59,7 +60,7 @@ class _Run:
             self._adam.step()
             self._adam.zero_grad()
             with torch.no_grad():
-                torch._foreach_lerp_(averages, weights, 1 - _AVERAGE)  # type: ignore[arg-type]
+                foreach_lerp_(averages, weights, 1 - _AVERAGE)  # type: ignore[arg-type]
         self._epoch = until
         return shifts
 

@@ -125,7 +125,7 @@ def extrapolated_biases(
     bias: Callable[[float], np.ndarray], steps: Sequence[float], levels: Sequence[int]
 ) -> dict[int, list[float]]:
     """Return the bias that the solver's own weights leave, for each number of chains."""
-    from thalweg.minmax._solver import extrapolate
+    from thalweg.minmax.internal import extrapolate
 
     known = functools.cache(bias)
 

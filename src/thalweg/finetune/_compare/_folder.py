@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from thalweg._io import LOCK, check_content, claim_folder, storage_errors, write_json
-from thalweg.compare._ledger import JOURNAL
+from thalweg.compare.internal import JOURNAL
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._inputs import Inputs

@@ -8,7 +8,7 @@ from typing import Any
 from thalweg._plaintext import duration, printable
 from thalweg._report import Card
 from thalweg.compare import Comparison
-from thalweg.compare._view import View
+from thalweg.compare.internal import View
 from thalweg.finetune._config import ARMS, FIELDS, OPTIMIZERS, FinetuneConfig
 
 _FEW_STEPS = 10

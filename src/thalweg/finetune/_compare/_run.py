@@ -13,8 +13,7 @@ from typing import Any
 from thalweg._io import write_json
 from thalweg._plaintext import duration
 from thalweg.compare import Arm
-from thalweg.compare._ledger import Ledger
-from thalweg.compare._protocol import Protocol
+from thalweg.compare.internal import Ledger, Protocol
 from thalweg.errors import InputError, MissingExtraError
 from thalweg.finetune._compare._folder import VERSION, ComparisonFolder
 from thalweg.finetune._compare._process import run_apart

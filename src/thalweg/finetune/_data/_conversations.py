@@ -18,7 +18,7 @@ from thalweg.finetune._data._messages import (
     refuse_media,
     show,
 )
-from thalweg.preference._census import digest
+from thalweg.preference.internal import digest
 
 
 @dataclass(frozen=True)

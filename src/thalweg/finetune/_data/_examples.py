@@ -17,7 +17,7 @@ from thalweg.finetune._data._marks import BadRowError, SkipRowError
 from thalweg.finetune._data._messages import as_flag
 from thalweg.finetune._data._preferences import Preference, to_preference
 from thalweg.finetune._notices import Notify, Tally
-from thalweg.preference._census import Census
+from thalweg.preference.internal import Census
 
 # The layout goes by this many records, since the first may be the one that lacks a field.
 _SAMPLE = 200

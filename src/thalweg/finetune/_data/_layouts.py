@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from thalweg._io import column_name
-from thalweg.preference._pairs import layout_of
+from thalweg.preference.internal import layout_of
 
 _PAIRS = [
     ("instruction", "output"),

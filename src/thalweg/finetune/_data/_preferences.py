@@ -11,8 +11,7 @@ from thalweg.finetune._data._conversations import Conversation, to_conversation
 from thalweg.finetune._data._layouts import LABELS, Layout
 from thalweg.finetune._data._marks import BadRowError, SkipRowError
 from thalweg.finetune._data._messages import as_flag
-from thalweg.preference._census import Census, digest
-from thalweg.preference._pairs import NAMED, NUMBERED, Judged, judge
+from thalweg.preference.internal import NAMED, NUMBERED, Census, Judged, digest, judge
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import replacing
+from thalweg._io import atomic_write
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._encoder import token_ids
@@ -23,7 +23,7 @@ from thalweg.finetune._data._store import INDEX, ROW, TOKEN, TOKENS, Rows, measu
 from thalweg.finetune._data._tokenising import Tokenising
 from thalweg.finetune._model._load import ModelInfo
 from thalweg.finetune._notices import Notify, Tally
-from thalweg.preference._census import describe_counts
+from thalweg.preference.internal import describe_counts
 
 _TEXT_LENGTH = 1024
 _EXAMPLES = 5
@@ -162,7 +162,7 @@ def sides(rows: Rows | Pairs) -> list[Rows]:
 
 def save_prepared(data: Prepared, folder: Path) -> None:
     """Write the split beside the tokens, so that other processes and later starts can use it."""
-    with replacing(folder / (PAIRS if isinstance(data.train, Pairs) else INDEX)) as file:
+    with atomic_write(folder / (PAIRS if isinstance(data.train, Pairs) else INDEX)) as file:
         for part in (data.train, data.held_out):
             file.write((part.entries if isinstance(part, Pairs) else part.index).data)
 

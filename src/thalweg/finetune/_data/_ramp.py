@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from thalweg.batching import Plan, seesaw
-from thalweg.batching._plan import samples_seen, steady_sizes
-from thalweg.batching._shuffle import shuffled
+from thalweg.batching.internal import samples_seen, shuffled, steady_sizes
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._batches import SORTED_BATCHES
 from thalweg.finetune._data._pairs import Pairs

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import check_target, packing
+from thalweg._io import check_target, compressed_write
 from thalweg.errors import InputError
 from thalweg.finetune._build import build_strategy, load_placed, resolve
 from thalweg.finetune._config import DEFAULT_OPTIMIZER, FinetuneConfig
@@ -292,7 +292,7 @@ def _change_of_share(before: np.ndarray, after: np.ndarray) -> dict[str, float |
 
 def _save(out: Path, scores: list[_Scores], quoted: list[Path], *, force: bool) -> None:
     others = dict(zip(*_paired(*scores), strict=True)) if len(scores) > 1 else {}
-    with packing(out, no_wider_than=quoted, force=force) as file:
+    with compressed_write(out, no_wider_than=quoted, force=force) as file:
         for number, (name, line) in enumerate(scores[0].places):
             row = {"file": name, "line": line} | scores[0].row(number)
             if number in others:

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from thalweg.finetune._model._quantised import dense, is_packed
-from thalweg.optim._rounding import round_into
+from thalweg.optim.internal import stochastic_round_
 
 _WRAPPED = re.compile(r"(?<=\.)base_layer\.")
 # An adapter's own tensors, and the scales of a packed weight.
@@ -85,7 +85,7 @@ class PlainWeights:
         if self._model.dtype == torch.float32:
             return exact
         rounded = torch.empty_like(exact, dtype=self._model.dtype)
-        round_into(rounded, exact, (zlib.crc32(name.encode()),))
+        stochastic_round_(rounded, exact, (zlib.crc32(name.encode()),))
         return rounded
 
     def _is_transposed(self, name: str) -> bool:

@@ -13,7 +13,7 @@ from thalweg._checks import import_extra
 from thalweg.errors import InputError
 from thalweg.finetune._model._changes import changes_of
 from thalweg.finetune._model._quantised import import_bitsandbytes, is_packed
-from thalweg.optim._rounding import round_into
+from thalweg.optim.internal import stochastic_round_
 
 # LoRA's alpha over its rank, unless --lora-alpha is given.
 _SCALE = 2
@@ -198,6 +198,6 @@ def _snapshot(wrapper: Any) -> tuple[Any, dict[str, Tensor]]:
 
 def _add(weight: Tensor, change: Tensor, key: tuple[int, ...]) -> None:
     if weight.itemsize < 4:  # Rounding to nearest, as peft does, erases most of a small update.
-        round_into(weight, weight.float() + change, key)
+        stochastic_round_(weight, weight.float() + change, key)
     else:
         weight += change

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from thalweg._io import storage_errors
+from thalweg._torch import float32_patterns
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._model._load import ModelInfo, auto_class, loading, ready_to_train
@@ -82,9 +83,7 @@ def hollow_model(
         model = auto_class(info.config).from_config(
             copy.deepcopy(info.config), dtype=dtype, trust_remote_code=config.trust_remote_code
         )
-    # These stay in float32 under from_pretrained.
-    wide = [*(model._keep_in_fp32_modules_strict or ())]
-    wide += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    wide = float32_patterns(model, dtype)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_floating_point() and any(re.search(p.replace("*", ".*"), name) for p in wide):
             tensor.data = tensor.data.float()

@@ -86,6 +86,14 @@ class Origins:
         return {"model": given.absolute, "revision": given.revision}
 
     @property
+    def commit(self) -> str | None:
+        """The commit of MODEL on the hub; None for a folder."""
+        given, file = (self.adapter, ADAPTER_CONFIG) if self.adapter else (self.base, _CONFIG)
+        path = None if given.is_local else given.fetch(file, download=False)
+        # The hub's cache has a folder for each commit.
+        return None if path is None else path.parent.name
+
+    @property
     def tokenizer(self) -> Origin:
         """The adapter, if it comes with a tokenizer, and else the base model."""
         if self.adapter is not None and self.adapter.fetch("tokenizer_config.json"):

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from thalweg._checks import import_extra
+from thalweg._torch import forget_conversions
 from thalweg.errors import InputError
 
 # NF4, with a scale of 8 bits for every 64 weights and one of 32 bits for every 256 of those.
@@ -96,7 +97,7 @@ def finish_loading(model: Any, method: str | None, *, in_4bit: bool) -> None:
         model.requires_grad_(True)
         model.is_loaded_in_4bit = model.is_loaded_in_8bit = False
     # These include the quantiser's own conversions, which the result must not go back through.
-    vars(model).pop("_weight_conversions", None)
+    forget_conversions(model)
     if method is None:
         # While any weight points into the source's file, all that was read of it stays in memory.
         for weight in (p for p in model.parameters() if p.is_cpu and not is_packed(p)):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-from thalweg.optim._rounding import round_into
+from thalweg.optim.internal import stochastic_round_
 
 _SLOTS = ("exp_avg", "exp_avg_sq", "step")
 _FIXED: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
@@ -36,7 +36,7 @@ class RoundedAdamW(torch.optim.Optimizer):
         for index, parameter in reached:
             if parameter.dtype != torch.float32:
                 (exact,) = self._update([parameter])
-                round_into(parameter.detach(), exact, (group["seed"], group["steps"], index))
+                stochastic_round_(parameter.detach(), exact, (group["seed"], group["steps"], index))
         return loss
 
     def _update(self, parameters: list[Any]) -> list[torch.Tensor]:

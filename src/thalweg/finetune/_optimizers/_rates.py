@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 from thalweg.finetune._model._quantised import dense
 
 _SHORT_RUN_GAIN = 2.0

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 from thalweg.finetune._config import DEFAULT_OPTIMIZER, FinetuneConfig
 from thalweg.finetune._model._lora import add_adapters, import_peft, merge_adapters
 from thalweg.finetune._notices import Notices
@@ -11,8 +11,7 @@ from thalweg.finetune._optimizers._rates import depth_shares, vocabulary_matrice
 from thalweg.finetune._optimizers._spec import Attached, OptimizerMemory, OptimizerSpec
 from thalweg.finetune._planner._shapes import ModelShapes
 from thalweg.optim import ABSignSGD, LayerwiseSignSGD, SpectralAdafactor
-from thalweg.optim._blocks import Schedule, split_blocks
-from thalweg.optim._spectral_rule import RANK
+from thalweg.optim.internal import RANK, Schedule, split_blocks
 
 # Under layerwise the vocabulary matrices move once in this many steps. Rebuilding their gradient
 # takes a tenth of a step, and moving them every time does not lower the held-out loss.

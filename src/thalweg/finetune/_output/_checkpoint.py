@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._io import check_content, replacing
-from thalweg._torch._sharding import Shard, local
+from thalweg._io import atomic_write, check_content
+from thalweg._torch import Shard, local
 from thalweg.errors import InputError, StorageError
 from thalweg.finetune._output._files import MARKER, SHARDS
 from thalweg.finetune._strategies._distributed import DistContext
-from thalweg.optim._rounding import round_into
+from thalweg.optim.internal import stochastic_round_
 
 VERSION = 2
 # The file is mapped afresh after at least this many bytes, so that its pages do not pile up.
@@ -63,7 +63,7 @@ def save_checkpoint(
         "optimizer": optimizer.state_dict(),
         "instant": bases,
     }
-    with replacing(path, RuntimeError, no_wider_than=[path.with_name(MARKER)]) as file:
+    with atomic_write(path, RuntimeError, no_wider_than=[path.with_name(MARKER)]) as file:
         torch.save(content, file)
     for earlier in path.with_name(SHARDS).glob(f"{path.stem}-*"):
         if earlier.name != weights:
@@ -119,7 +119,9 @@ def _load_whole(path: Path, weights: dict[str, Tensor], seed: int) -> None:
             saved = torch.atleast_1d(stored[name])[first + start :][: len(part)]
             if saved.itemsize > part.itemsize:
                 # A larger budget held these weights in float32.
-                round_into(part, saved.to(part.device, copy=True), (seed, index, first + start))
+                stochastic_round_(
+                    part, saved.to(part.device, copy=True), (seed, index, first + start)
+                )
             else:
                 part.copy_(saved)
 

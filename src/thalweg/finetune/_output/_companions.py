@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import replacing
+from thalweg._io import atomic_write
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._config_file import as_yaml
 from thalweg.finetune._model._origin import Origins
@@ -25,7 +25,7 @@ def write_companions(
         # After a kill while publishing, the file in the way is this run's own.
         same = path.is_file() and not path.is_symlink() and path.read_bytes() == text.encode()
         if same or is_free(folder, name, earlier):
-            with replacing(result / name) as file:
+            with atomic_write(result / name) as file:
                 file.write(text.encode())
         else:
             notify(f"{path} is not a run's, or was edited, so it stays as it is.")

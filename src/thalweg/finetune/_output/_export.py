@@ -37,7 +37,7 @@ from thalweg.finetune._model._source import (
 )
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._output._result import ADAPTER
-from thalweg.optim._rounding import round_into
+from thalweg.optim.internal import stochastic_round_
 
 _TYPE_NAMES = {dtype: name for name, dtype in STORED_TYPES.items()}
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -244,7 +244,7 @@ def _pieces(
         piece = new.to(dtype)
         if dtype.itemsize == 2 and new.dtype == torch.float32:
             # Rounding to nearest would erase a small update.
-            round_into(piece, new.clone(), (seed, stored.offset or 0, index))
+            stochastic_round_(piece, new.clone(), (seed, stored.offset or 0, index))
         # What training did not move keeps the digits that loading rounded away.
         yield torch.where(new == old.to(new.dtype), old.to(dtype), piece)
 

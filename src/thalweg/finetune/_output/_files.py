@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import replacing, storage_errors
+from thalweg._io import atomic_write, storage_errors
 from thalweg.errors import InputError
 
 MARKER = ".gitignore"
@@ -81,7 +81,7 @@ class WorkingFolder:
         with storage_errors(self.path):
             self.clear()
             self.path.mkdir()
-            with replacing(self._marker, no_wider_than=data) as file:
+            with atomic_write(self._marker, no_wider_than=data) as file:
                 file.write(_MARK)
             mode, closed = self._marker.stat().st_mode, 0
             for reads, bits in ((stat.S_IRGRP, stat.S_IRWXG), (stat.S_IROTH, stat.S_IRWXO)):
@@ -130,7 +130,7 @@ def ignore_in_git(folder: Path, names: Iterable[str]) -> bytes | None:
     had = before or b""
     if missing := [line for name in names if (line := f"/{name}".encode()) not in had.splitlines()]:
         start = b"\n" if had and not had.endswith(b"\n") else b""
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             file.write(had + start + b"# thalweg: these quote the training data.\n")
             file.write(b"\n".join(missing) + b"\n")
     return before

@@ -39,7 +39,7 @@ def identity_of(
     return config.identity() | {
         "model": _sampled_hash(folder) if local else config.model,
         "model_files": fingerprint([described, *files]) if local else None,
-        "revision": None if local else getattr(info.config, "_commit_hash", None),
+        "revision": info.origins.commit,
         "template": template_hash(info.tokenizer.chat_template),
         "data": fingerprint(inputs.train),
         "eval_data": fingerprint(inputs.held_out),
@@ -60,7 +60,8 @@ def differences(then: dict[str, Any], now: dict[str, Any], *, finished: bool = F
     A hub model's revision counts only once a run is finished. Until then the loaded weights are
     compared, so that an edit to the model's card does not keep a run from resuming.
     """
-    found, free = [], set() if finished else {"revision"}
+    # Some releases of transformers told version 1 no revision.
+    found, free = [], set() if finished and then.get("revision") else {"revision"}
     # A vote depends on its voters, and INSTANT has a state for each. Version 1 had no --reduce.
     if then.get("reduce") == "mean" and not then.get("instant"):
         free.add("processes")

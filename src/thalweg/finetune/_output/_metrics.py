@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from thalweg._io import replacing, storage_errors
+from thalweg._io import atomic_write, storage_errors
 from thalweg.errors import InputError
 
 _KEYS = ("step", "loss", "lr", "batch_size", "tokens")
@@ -35,7 +35,7 @@ class MetricsLog:
 
     def write_validations(self, lines: list[dict[str, Any]]) -> None:
         """Write all the validations so far."""
-        with replacing(self.eval_path) as file:
+        with atomic_write(self.eval_path) as file:
             file.writelines(f"{json.dumps(line, allow_nan=False)}\n".encode() for line in lines)
 
     def rewind(self, step: int) -> None:

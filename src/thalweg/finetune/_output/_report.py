@@ -19,7 +19,7 @@ from thalweg._report import (
 from thalweg.finetune._data._mixing import describe_source
 from thalweg.finetune._output._record import describe_accuracy, describe_safe_answers
 from thalweg.finetune._train._verdict import describe_forgetting, verdict
-from thalweg.preference._census import describe_counts
+from thalweg.preference.internal import describe_counts
 
 _MOST_POINTS = 400
 _SHOWN = ["model", "data", "optimizer", "lr", "batch_size", "seesaw", "plan", "max_length"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from thalweg._torch._compat import cpu_has_bf16_products
+from thalweg._torch import cpu_has_bf16_products
 from thalweg.finetune._config import FinetuneConfig
 
 # Python, torch, transformers and a tokenizer. A constant, so that a forecast can be repeated.

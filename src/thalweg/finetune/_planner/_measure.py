@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 from thalweg.finetune._planner._placement import Placement
 from thalweg.lm import batching_of, causal_lm_loss
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import vocabulary_rows
+from thalweg._torch import vocabulary_rows
 from thalweg.errors import InputError
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._model._mapped import FILE_WINDOW
@@ -18,8 +18,8 @@ from thalweg.finetune._planner._hardware import Hardware
 from thalweg.finetune._planner._memory import MemoryEstimate
 from thalweg.finetune._planner._shapes import ModelShapes
 from thalweg.lm import Batching
-from thalweg.lm._head import TILE
-from thalweg.optim._memory import device_update_bytes
+from thalweg.lm.internal import TILE
+from thalweg.optim.internal import device_update_bytes
 
 MIB = 2**20
 # What a pass aims to take under --memory lean, as a share of the weights and the state.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 from thalweg.finetune._model._lora import count_adapter_weights
 
 

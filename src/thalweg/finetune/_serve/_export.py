@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from thalweg._checks import import_extra
-from thalweg._io import check_target, publish, replacing, storage_errors
+from thalweg._io import atomic_write, check_target, publish, storage_errors
 from thalweg.errors import InputError, StorageError
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._encoder import Encoder
@@ -142,7 +142,7 @@ def _to_gguf(
         with contextlib.suppress(OSError):
             shutil.copymode(out, made)
         publish(made, out.resolve())
-    with replacing(_modelfile_of(out), force=config.force) as file:
+    with atomic_write(_modelfile_of(out), force=config.force) as file:
         file.write(modelfile(out.name, info.tokenizer, stops, notify).encode())
     paths = {"out": str(out), "modelfile": str(_modelfile_of(out))}
     return paths | {"type": kind, "bytes": out.stat().st_size}

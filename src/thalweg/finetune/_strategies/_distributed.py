@@ -3,14 +3,13 @@
 import contextlib
 import datetime
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from thalweg._torch._ranks import launched
+from thalweg._torch import launched
 from thalweg.errors import ThalwegError
 
 T = TypeVar("T")
@@ -48,7 +47,7 @@ class DistContext:
         """Return every process's value on the leader, and nothing on the others."""
         if self._group is None:
             return [value]
-        values: list[Any] = [None] * self.size * self.is_main
+        values: list[Any] = [None] * self.size if self.is_main else []
         dist.gather_object(value, values if self.is_main else None, dst=0, group=self._group)
         return values
 
@@ -87,7 +86,4 @@ def dist_context(device: torch.device) -> Iterator[DistContext]:
     try:
         yield DistContext(group)
     finally:
-        # gloo's thread needs the GIL to free its last message, and torch 2.6 holds the GIL while
-        # it waits for that thread to end.
-        time.sleep(0.1)
         dist.destroy_process_group(None if ours else group)

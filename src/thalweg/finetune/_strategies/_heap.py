@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 from thalweg.finetune._planner._hardware import resident_memory
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3

@@ -32,8 +32,7 @@ from thalweg.finetune._strategies._heap import Heap
 from thalweg.finetune._train._objectives import Objective
 from thalweg.lm import causal_lm_logps, float32_compute
 from thalweg.lowrank import Instant
-from thalweg.optim._rounding import round_into
-from thalweg.optim._update import row_chunks
+from thalweg.optim.internal import row_chunks, stochastic_round_
 
 _CLIP_NORM = 1.0
 # Small gradients underflow in float16. None of the optimizers minds a constant factor.
@@ -160,7 +159,7 @@ class Resident:
                 narrow = torch.empty_like(parameter, dtype=dtype)
                 for start, rows in row_chunks(torch.atleast_1d(parameter.data)):
                     target = torch.atleast_1d(narrow)[start : start + len(rows)]
-                    round_into(target, rows, (self._config.seed, index, start))
+                    stochastic_round_(target, rows, (self._config.seed, index, start))
                 parameter.data = narrow
                 self._heap.check()
         gc.collect()

@@ -14,8 +14,7 @@ from torch.distributed import broadcast
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from thalweg._torch._layers import find_layers
-from thalweg._torch._sharding import sharded_modules
+from thalweg._torch import find_layers, sharded_modules
 from thalweg.errors import InputError
 from thalweg.finetune._model._load import check_passes
 from thalweg.finetune._output._checkpoint import TrainerState, save_checkpoint, save_shards

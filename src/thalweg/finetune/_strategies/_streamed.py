@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._torch._layers import find_layers
+from thalweg._torch import find_layers
 from thalweg.errors import InputError
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._output._checkpoint import TrainerState

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import send
+from thalweg._torch import send
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._batches import collate, count_trained
 from thalweg.finetune._data._pairs import Pair

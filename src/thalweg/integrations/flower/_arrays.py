@@ -11,7 +11,7 @@ import torch
 from flwr.app import Array, ArrayRecord
 from torch import Tensor
 
-from thalweg.distributed._extrapolation import Replies
+from thalweg.distributed.internal import Replies
 from thalweg.errors import InputError
 
 

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedProx
 
 from thalweg._checks import check_number
-from thalweg.distributed._extrapolation import Extrapolation, checked_alpha
+from thalweg.distributed.internal import Extrapolation, checked_alpha
 from thalweg.errors import InputError, TrainingError
 from thalweg.integrations.flower._arrays import Round
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from thalweg.errors import InputError
+from thalweg.integrations.lightning._private import counted_step
 from thalweg.optim import AlignSAM
 
 
@@ -88,17 +89,12 @@ class AlignSAMMixin:
         optimizer.model = self.trainer.strategy.model
         optimizer.scaler = getattr(plugin, "scaler", None)
         closures = [self._closure(part, batch_idx) for part in (main, aux) if part is not None]
-        # Lightning's own step would run the scaler without our closures. These three calls are the
-        # rest of it: they count the step, and run the on_before_optimizer_step hooks.
-        counted._on_before_step()
+        # Lightning's own step would run the scaler without our closures.
         try:
-            with optimizer.base_optimizer.register_step_pre_hook(
-                lambda *_: plugin._after_closure(self, optimizer)
-            ):
+            with counted_step(self, optimizer):
                 output = optimizer.step(*closures)
         finally:
             self.first_pass = True
-        counted._on_after_step()
         self.step_schedulers(batch_idx)
         return output
 

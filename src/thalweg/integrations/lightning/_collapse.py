@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from thalweg.errors import InputError
+from thalweg.integrations.lightning._private import validation_loaders
 from thalweg.probes import CollapseProbe, ETFHeads
 
 
@@ -57,9 +58,9 @@ class CollapseCallback(Callback):
         # trainer.val_dataloaders would go on naming fit()'s loaders during a later validate().
         fitting = trainer.state.fn == "fit"
         loop = trainer.fit_loop.epoch_loop.val_loop if fitting else trainer.validate_loop
-        loaders, count = loop._combined_loader.flattened, loop.num_dataloaders
+        (loaders, sequential), count = validation_loaders(loop), loop.num_dataloaders
         # A CombinedLoader in any other mode yields one batch out of all its loaders.
-        apart = loop._is_sequential or count == 1
+        apart = sequential or count == 1
         indices = range(count if apart else 1)
         watched = list(indices) if self.loaders is None else self.loaders
         if not watched or not set(watched) <= set(indices):

@@ -8,13 +8,17 @@ from lightning.pytorch.callbacks import Callback, GradientAccumulationScheduler
 from torch import Tensor
 
 from thalweg.batching import PlanSampler
-from thalweg.batching._plan import digest
-from thalweg.batching._sampler import check_loader, count_passes, loss_weights
-from thalweg.batching._scheduler import check_same_plan
+from thalweg.batching.internal import (
+    check_loader,
+    check_same_plan,
+    count_passes,
+    digest,
+    loss_weights,
+)
 from thalweg.errors import InputError
+from thalweg.integrations.lightning._private import replaces_samplers, rewind
 
 VERSION = 1
-_STAGES = ("ready", "started", "processed", "completed")
 
 
 class _Window(int):
@@ -55,7 +59,7 @@ class PlanCallback(Callback):
         """Refuse what would break the plan, before any data is read."""
         if stage != "fit":
             return
-        shards = trainer._accelerator_connector.use_distributed_sampler and trainer.world_size > 1
+        shards = replaces_samplers(trainer) and trainer.world_size > 1
         rivals = any(isinstance(c, GradientAccumulationScheduler) for c in trainer.callbacks)
         _refuse(
             {
@@ -155,21 +159,8 @@ class PlanCallback(Callback):
             )
         self.sampler.start_step = step = checkpoint["global_step"]
         if step < len(self.sampler.plan):
-            _rewind(checkpoint["loops"]["fit_loop"], step, self._firsts[step])
+            rewind(checkpoint["loops"]["fit_loop"], step, self._firsts[step])
             warnings.filterwarnings("ignore", "You're resuming from a checkpoint that ended before")
-
-
-def _rewind(loop: dict[str, Any], step: int, batches: int) -> None:
-    """Put a saved loop in the middle of its one epoch, after this many batches.
-
-    It may have been saved inside a step, or on other devices; and after an early stop Lightning
-    counts the epoch as over, and would not train on.
-    """
-    for span in ("total", "current"):
-        loop["epoch_loop.batch_progress"][span] = dict.fromkeys(_STAGES, batches)
-        loop["epoch_progress"][span] = dict(zip(_STAGES, (1, 1, 0, 0), strict=True))
-    loop["epoch_loop.batch_progress"]["is_last_batch"] = False
-    loop["epoch_loop.state_dict"]["_batches_that_stepped"] = step
 
 
 def _refuse(needs: dict[str, object]) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from thalweg._checks import check_number
-from thalweg._torch._protocols import sink_of
+from thalweg._torch import sink_of
 from thalweg.errors import InputError
 from thalweg.optim import AlignSAM
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from thalweg._torch._voting import bare_if_voting
+from thalweg._torch import bare_if_voting
 from thalweg.errors import InputError
 from thalweg.lm import causal_lm_loss
 from thalweg.optim import LayerwiseSignSGD, SpectralAdafactor
@@ -75,7 +76,7 @@ class LeanLossMixin:
             stock: Any = super()
             return stock.prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         with torch.no_grad(), self.compute_loss_context_manager():
-            return self.compute_loss(model, self._prepare_inputs(inputs)), None, None
+            return self.compute_loss(model, send_to_device(inputs, self.args.device)), None, None
 
 
 def _sequences(inputs: dict[str, Any]) -> dict[str, Any] | None:

@@ -14,13 +14,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from transformers import get_scheduler
 from transformers.trainer_utils import seed_worker
 
+from thalweg._torch import count_input_tokens, mark_scheduler_as_own
 from thalweg.batching import Plan, PlanSampler, seesaw
-from thalweg.batching._plan import check_plan
-from thalweg.batching._sampler import check_loader, count_passes, loss_weights
+from thalweg.batching.internal import check_loader, check_plan, count_passes, loss_weights
 from thalweg.errors import InputError
 
-# Without any of these, an older Trainer would not call our overrides, and go wrong in silence.
-_HOOKS = ("get_resumed_dataloader", "set_initial_training_values", "_track_num_input_tokens")
 _WORKERS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor", "in_order")
 
 
@@ -120,7 +118,7 @@ class PlanMixin:
     ) -> Any:
         """Give the optimizer the plan's rates."""
         self.lr_scheduler = self.plan.lr_scheduler(optimizer or self.optimizer)
-        self._created_lr_scheduler = True
+        mark_scheduler_as_own(self)
         return self.lr_scheduler
 
     def get_resumed_dataloader(self: Any, dataloader: Any, num_batches: int) -> Any:
@@ -154,22 +152,19 @@ class PlanMixin:
         for left, batch, weight in zip(range(len(batches))[::-1], batches, weights, strict=True):
             # What the trainer divides a mean loss by. A loss that counts tokens needs no weight.
             self.current_gradient_accumulation_steps = 1 / weight
-            gradients._set_sync_gradients(not left)
+            self.accelerator.sync_gradients = not left
             waits = left and not gradients.plugin_kwargs.get("sync_each_batch")
             with self.accelerator.no_sync(model) if waits else contextlib.nullcontext():
                 losses.append(stock.training_step(model, batch, num_items_in_batch))
             if left:
                 self.current_flos += float(self.floating_point_ops(batch))
-                self._track_num_input_tokens(batch)
+                count_input_tokens(self, batch)
                 self.control = self.callback_handler.on_substep_end(args, state, self.control)
         return functools.reduce(torch.add, losses)
 
 
 def _check_trainer(trainer: Any) -> None:
     args, data = trainer.args, trainer.train_dataset
-    hosts = [kind for kind in type(trainer).__mro__ if kind is not PlanMixin]
-    if not all(any(hook in vars(kind) for kind in hosts) for hook in _HOOKS):
-        raise InputError("PlanMixin needs a newer Trainer: it is tested on transformers 5.27.")
     whole = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
     refusals = {
         "DeepSpeed, whose accumulation is fixed": trainer.is_deepspeed_enabled,

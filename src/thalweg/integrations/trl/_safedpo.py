@@ -1,29 +1,35 @@
-"""SafeDPO as a ``DPOTrainer``. TRL has no hook for a pair's loss, so this uses private seams."""
+"""SafeDPO as a ``DPOTrainer``."""
 
 import contextlib
 import functools
 import logging
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sized
+from importlib.util import find_spec
+from statistics import fmean
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import trl
+from accelerate.utils import send_to_device
 from torch import Tensor
-from trl import DPOTrainer
 
-from thalweg._torch._voting import bare_if_voting
-from thalweg.errors import InputError, MissingExtraError
+from thalweg._torch import bare_if_voting
+from thalweg.errors import InputError
 from thalweg.integrations.trl._ordinary import ordinary_rows
+from thalweg.integrations.trl._private import PreparingDPOTrainer
 from thalweg.lm import causal_lm_logps
 from thalweg.preference import safe_dpo_loss, safe_pairs
-from thalweg.preference._census import Census, describe_counts
-from thalweg.preference._loss import DEFAULT_MARGIN, check_options
-from thalweg.preference._pairs import judge_row
+from thalweg.preference.internal import (
+    DEFAULT_MARGIN,
+    Census,
+    check_options,
+    describe_counts,
+    judge_row,
+)
 
 LOG = logging.getLogger("thalweg.preference")
-TESTED = "1.20"
 _FLAG = "rejected_safe"
 _OURS = {_FLAG, "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
 _EVERY_LAYER = 2**31
@@ -31,7 +37,7 @@ _EVERY_LAYER = 2**31
 _MOST_DRIFT = 0.5
 
 
-class SafeDPOTrainer(DPOTrainer):
+class SafeDPOTrainer(PreparingDPOTrainer):
     """TRL's ``DPOTrainer`` with :func:`thalweg.preference.safe_dpo_loss`.
 
     It takes an ordinary ``DPOConfig``, and data in a layout of
@@ -50,27 +56,26 @@ class SafeDPOTrainer(DPOTrainer):
     Raises:
         ValueError: If a flag is missing or bad, no pair is left, or an option changes the loss in
             a way that the method does not define.
-        ImportError: If TRL is not a version that this was tested on.
     """
 
+    _extra_columns = (_FLAG,)
+
     def __init__(self, *args: Any, margin: float = DEFAULT_MARGIN, **kwargs: Any) -> None:
-        if not trl.__version__.startswith(f"{TESTED}."):
-            raise MissingExtraError(
-                f"SafeDPOTrainer relies on private parts of TRL {TESTED}, and this is "
-                f'{trl.__version__}. Install it with: pip install "trl=={TESTED}.*"'
-            )
         check_options(1.0, margin)
-        self.margin, self._chat, self._warned = margin, False, False
+        self.margin, self._chat, self._warned, self._tokens = margin, False, False, 0
+        # Each metric's values since the last log, in training (True) and in evaluation.
+        self._noted: dict[bool, dict[str, list[float]]] = {
+            training: defaultdict(list) for training in (True, False)
+        }
         super().__init__(*args, **kwargs)
-        if self._is_vision_dataset:
+        if {"image", "images"} & next(iter(self.train_dataset)).keys():
             raise InputError("SafeDPOTrainer does not take images.")
         self._ordinary: tuple[dict[str, Any], float] | None = None
         if not self._sharded:
             # Now, since with a precomputed reference the untrained model is the only one there is.
             tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-            batch = self._prepare_inputs(
-                self.data_collator(ordinary_rows(tokenizer, chat=self._chat))
-            )
+            rows = ordinary_rows(tokenizer, chat=self._chat)
+            batch = send_to_device(self.data_collator(rows), self.args.device)
             source = self.model if self.ref_model is None else self.ref_model
             with _evaluating(source):
                 logps = torch.cat(self.compute_ref_log_probs(source, batch))
@@ -78,7 +83,7 @@ class SafeDPOTrainer(DPOTrainer):
         self.data_collator: Any = functools.partial(_with_flags, self.data_collator)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Add the drift on ordinary questions to TRL's log."""
+        """Add the means of the metrics, and the drift on ordinary questions, to the log."""
         if self._ordinary is not None:
             batch, reference = self._ordinary
             with _evaluating(self.model), self.compute_loss_context_manager():
@@ -93,11 +98,17 @@ class SafeDPOTrainer(DPOTrainer):
                     "learning rate, stop earlier, or add pairs with ordinary prompts.",
                     stacklevel=2,
                 )
+        # An evaluation's keys begin with its prefix, such as eval or eval_NAME.
+        ends = [key.removesuffix("runtime") for key in logs if key.endswith("_runtime")]
+        prefix = "" if self.model.training else min(ends, key=len, default="eval_")
+        logs.update({prefix + name: fmean(values) for name, values in self._mode_metrics.items()})
+        self._mode_metrics.clear()
         super().log(logs, start_time)
 
-    def _prepare_dataset(
-        self, dataset: Any, processing_class: Any, args: Any, dataset_name: str
+    def _prepare_pairs(
+        self, dataset: Any, tokenize: Callable[[Any], Any], args: Any, dataset_name: str
     ) -> Any:
+        """Swap and drop a data set's pairs, and return them tokenised."""
         _check_loss(args)
         speaks, sized = args.process_index == 0, isinstance(dataset, Sized)
         if speaks and sized:
@@ -105,7 +116,7 @@ class SafeDPOTrainer(DPOTrainer):
         if (first := next(iter(pairs := safe_pairs(dataset)), None)) is None:
             raise InputError(f"No pair of the {dataset_name} data has a safe answer.")
         self._chat = isinstance(first["chosen"], list)
-        prepared = super()._prepare_dataset(pairs, processing_class, args, dataset_name)
+        prepared = tokenize(pairs)
         if speaks and sized and (equal := sum(_ends_alike(row, args) for row in prepared)):
             warnings.warn(
                 f"In {equal:,} pairs of the {dataset_name} data the answers are equal within "
@@ -113,11 +124,6 @@ class SafeDPOTrainer(DPOTrainer):
                 stacklevel=2,
             )
         return prepared
-
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
-        if _FLAG not in self._signature_columns:
-            self._signature_columns.append(_FLAG)
 
     def compute_ref_log_probs(self, model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
         """Return the reference's log-probabilities of the chosen and the rejected answers."""
@@ -167,18 +173,22 @@ class SafeDPOTrainer(DPOTrainer):
         return out.log_probs[:, 1 - labels.shape[1] :].sum(dim=1), out
 
     @property
-    def _sharded(self) -> bool:
-        return bool(self.is_fsdp_enabled or self.is_deepspeed_enabled or self._tp_size > 1)
+    def _tensor_parallel(self) -> int:
+        config = self.accelerator.parallelism_config
+        return 1 if config is None else int(config.tp_size)
 
     @property
-    def _mode_metrics(self) -> Any:
-        return self._metrics["train" if self.model.training else "eval"]
+    def _sharded(self) -> bool:
+        return bool(self.is_fsdp_enabled or self.is_deepspeed_enabled or self._tensor_parallel > 1)
+
+    @property
+    def _mode_metrics(self) -> dict[str, list[float]]:
+        return self._noted[self.model.training]
 
     def _scorer(self, model: Any) -> Callable[..., Any]:
         """Return the model, or where TRL's head would score every position, a leaner stand-in."""
-        from trl.kernels.chunked_logprob import _use_triton
-
-        if self._sharded or self.aux_loss_enabled or _use_triton(self.accelerator.device):
+        has_kernel = self.accelerator.device.type in ("cuda", "xpu") and find_spec("triton")
+        if self._sharded or self.aux_loss_enabled or has_kernel:
             return model
         keep = 1 if self.args.gradient_checkpointing else _EVERY_LAYER
 
@@ -191,7 +201,7 @@ class SafeDPOTrainer(DPOTrainer):
         return lean
 
     def _note(self, pairs: Tensor, inputs: dict[str, Any]) -> None:
-        """Add each pair's metrics; TRL logs their means."""
+        """Keep each pair's metrics for the next log."""
         metrics, pairs = self._mode_metrics, self.accelerator.gather_for_metrics(pairs).cpu()
         chosen, rejected, ref_chosen, ref_rejected, safe, length = pairs.unbind(dim=1)
         gain, other = self.beta * (chosen - ref_chosen), self.beta * (rejected - ref_rejected)
@@ -205,8 +215,8 @@ class SafeDPOTrainer(DPOTrainer):
             metrics[name].extend(values.float().tolist())
         if self.model.training:
             tokens = self.accelerator.gather(inputs["attention_mask"].sum()).sum().item()
-            self._total_train_tokens += tokens // self._tp_size
-        metrics["num_tokens"] = [self._total_train_tokens]
+            self._tokens += tokens // self._tensor_parallel
+        metrics["num_tokens"] = [self._tokens]
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thalweg._torch._sharding import is_sharded
+from thalweg._torch import is_sharded
 from thalweg.lm._kernels._cpu import rms_norm, rotary
 from thalweg.lm._kernels._gpu import has_liger, liger_for
-from thalweg.lm._passes import swapped
+from thalweg.lm._passes import patched
 
 _ROTARY = "apply_rotary_pos_emb"
 # For each norm, what it adds to its weight; None if the kernel does not reproduce it.
@@ -33,15 +33,15 @@ def fast_kernels(root: nn.Module) -> Iterator[None]:
             sources.add(type(module).__module__)
             if (offset := _offset_of(module)) is not None:
                 forward = functools.partial(_norm, module, module.forward, offset)
-                stack.enter_context(swapped(module, "forward", forward))
+                stack.enter_context(patched(module, "forward", forward))
             elif has_liger() and _is_swiglu(module):
                 forward = functools.partial(_gate, module, module.forward)
-                stack.enter_context(swapped(module, "forward", forward))
+                stack.enter_context(patched(module, "forward", forward))
         for source in (sys.modules[n] for n in sources if n.startswith("transformers.models.")):
             own = getattr(source, _ROTARY, None)
             # A partial is ours, from a pass that is still going on.
             if own is not None and not isinstance(own, functools.partial) and _is_rotary(own):
-                stack.enter_context(swapped(source, _ROTARY, functools.partial(_turn, own)))
+                stack.enter_context(patched(source, _ROTARY, functools.partial(_turn, own)))
         yield
 
 
@@ -67,7 +67,7 @@ def _offset_of(module: Any) -> float | None:
         x = _numbers(3, len(weight)) * torch.tensor([[1e-4], [1e-2], [10.0]])
         other, found = _numbers(len(weight)), None
         with contextlib.suppress(RuntimeError, TypeError, ValueError), torch.no_grad():
-            with swapped(module, "weight", other), torch.autocast("cpu", enabled=False):
+            with patched(module, "weight", other), torch.autocast("cpu", enabled=False):
                 theirs = module.forward(x)
             alike = (n for n in (0.0, 1.0) if _agree(rms_norm(x, other, _eps(module), n), theirs))
             found = next(alike, None)
@@ -87,7 +87,10 @@ def _norm(module: Any, own: Callable[..., Any], offset: float, *args: Any, **kwa
 
 def _is_swiglu(module: nn.Module) -> bool:
     """Whether a module is ``down_proj(silu(gate_proj(x)) * up_proj(x))``, and nothing more."""
-    if "forward" in vars(module) or module._modules.keys() != {*_PROJECTIONS, "act_fn"}:
+    if "forward" in vars(module) or dict(module.named_children()).keys() != {
+        *_PROJECTIONS,
+        "act_fn",
+    }:
         return False
     if module not in _GATED:
         # Large enough that a clamp would show.
@@ -96,7 +99,7 @@ def _is_swiglu(module: nn.Module) -> bool:
         with contextlib.ExitStack() as stack:
             stack.enter_context(contextlib.suppress(RuntimeError, TypeError, AttributeError))
             for name, stand_in in zip(_PROJECTIONS, stand_ins, strict=True):
-                stack.enter_context(swapped(module, name, stand_in))
+                stack.enter_context(patched(module, name, stand_in))
             found = _agree(-2 * x * nn.functional.silu(x), module.forward(x))
         _GATED[module] = found
     return _GATED[module]

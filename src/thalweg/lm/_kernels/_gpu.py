@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import KERNEL_DEVICES, agrees, close, sample
+from thalweg._torch import KERNEL_DEVICES, agrees, close, sample
 from thalweg.lm._kernels import _cpu
 
 

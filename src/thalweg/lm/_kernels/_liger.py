@@ -14,7 +14,7 @@ from liger_kernel.ops.rope import rope_backward, rope_forward
 from liger_kernel.ops.swiglu import swiglu_backward, swiglu_forward
 from torch import Tensor
 
-from thalweg._torch._compat import keeps_graph
+from thalweg._torch import keeps_graph
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:

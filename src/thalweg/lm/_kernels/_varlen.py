@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import KERNEL_DEVICES, agrees, close, sample, send
+from thalweg._torch import KERNEL_DEVICES, agrees, close, sample, send
 
 # For each micro-batch, the length of its shared prefix and of the rest of each row.
 Layout = tuple[tuple[int, tuple[int, ...]], ...]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch._devices import KERNEL_DEVICES, agrees, close, sample
+from thalweg._torch import KERNEL_DEVICES, agrees, close, sample
 from thalweg.optim._kernels import _plain
 from thalweg.optim._spectral_rule import RANK
 from thalweg.optim._update import StepSize

@@ -16,7 +16,7 @@ from thalweg._io import (
     any_number,
     column_name,
     decimal_mark,
-    defuse,
+    escape_formula,
     proven_mark,
     storage_errors,
     witnesses,
@@ -255,10 +255,14 @@ class EdgeList:
 
     def _cells(self, texts: list[str]) -> list[str]:
         separator = self._layout.separator
-        if self._spreadsheet and (safe := list(map(defuse, texts))) != texts:
+        if self._spreadsheet and (safe := list(map(escape_formula, texts))) != texts:
             self.source.notify("Labels that a spreadsheet would run as formulas got a ' in front.")
             texts = safe
-        inner = r" \t" if separator == BLANKS else re.escape(separator) + '"' * self._spreadsheet
+        inner = (
+            r" \t"
+            if separator == BLANKS
+            else re.escape(separator) + ('"' if self._spreadsheet else "")
+        )
         risky = re.compile(rf'^["#%\s\ufeff]|\s$|[\n{inner}]')
         return [
             '"' + text.replace('"', '""') + '"' if risky.search(text) else text for text in texts

@@ -23,8 +23,7 @@ from transformers.pytorch_utils import Conv1D
 from thalweg._io import Source, read_records
 from thalweg._report import Bars, Block, Paragraph
 from thalweg.compare import Arm, Comparison, compare
-from thalweg.compare._statistics import paired_interval
-from thalweg.compare._view import View
+from thalweg.compare.internal import View, paired_interval
 from thalweg.lm import causal_lm_loss
 from thalweg.optim import ABSignSGD, LayerwiseSignSGD
 from thalweg.verify._allocations import peak_bytes
@@ -228,9 +227,9 @@ def _experiment(full: bool) -> Evidence:
         f"distilgpt2 on {data}, on a CPU: {scale.seeds} runs of {scale.seconds:g} s for each "
         f"optimizer, {rates}, with {scale.rows * _ROW} tokens a step. BAdam and LoRA are our own "
         "plain versions. The paper trains an 8B model for hours, which this cannot refute."
-        + " Runs this short can only show a large gap in loss; --full has longer ones."
-        * (not full)
     )
+    if not full:
+        described += " Runs this short can only show a large gap in loss; --full has longer ones."
     blocks = [view.table(), reading, *view.notes(), *view.plots(), *blocks, *view.tuning()]
     return Evidence(described, figures, blocks)
 

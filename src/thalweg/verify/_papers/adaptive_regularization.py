@@ -15,8 +15,7 @@ from torch import nn
 
 from thalweg._report import Block, Grid, Lines, Paragraph, Series
 from thalweg.compare import Arm, ArmResult, Comparison, compare
-from thalweg.compare._statistics import paired_interval
-from thalweg.compare._view import View
+from thalweg.compare.internal import View, paired_interval
 from thalweg.optim import AdagradAR, AdamAR
 from thalweg.verify import _clicks
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper
@@ -142,7 +141,11 @@ def _blocks(result: Comparison, by_epoch: dict[str, list[float]]) -> list[Block]
     steps = range(1, _clicks.EPOCHS + 1)
     series = [
         Series(
-            name + ", alpha 0" * (not decayed), steps, by_epoch[_brisk(name, decayed)], "joined", n
+            name if decayed else f"{name}, alpha 0",
+            steps,
+            by_epoch[_brisk(name, decayed)],
+            "joined",
+            n,
         )
         for n, (name, decayed) in enumerate(pairs)
     ]

@@ -11,8 +11,7 @@ from typing import Any
 
 from thalweg._report import Block, Paragraph
 from thalweg.compare import Arm, compare
-from thalweg.compare._statistics import paired_interval
-from thalweg.compare._view import View
+from thalweg.compare.internal import View, paired_interval
 from thalweg.optim import AlignSAM
 from thalweg.verify import _noisy_digits as digits
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper

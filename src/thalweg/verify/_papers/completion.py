@@ -15,7 +15,7 @@ from sklearn.datasets import load_digits, load_sample_image
 
 from thalweg._report import Block, Grid, Lines, Paragraph, Series
 from thalweg.compare import Arm, compare
-from thalweg.compare._view import View
+from thalweg.compare.internal import View
 from thalweg.completion import DeepMatrixImputer, coupling, limit_singular_values
 from thalweg.verify._paper import Claim, Evidence, Paper
 

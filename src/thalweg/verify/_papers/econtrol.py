@@ -12,8 +12,7 @@ from typing import Any
 
 from thalweg._report import Block, Grid, Lines, Paragraph, Series
 from thalweg.compare import Arm, compare
-from thalweg.compare._statistics import draw_seeds, paired_interval
-from thalweg.compare._view import View
+from thalweg.compare.internal import View, draw_seeds, paired_interval
 from thalweg.verify import _softmax
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper
 from thalweg.verify._softmax import RATIO, Method, SparseSoftmax, density, ours

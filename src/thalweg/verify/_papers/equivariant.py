@@ -124,8 +124,8 @@ def _experiment(full: bool) -> Evidence:
         f"Sets of 4 numbers, on all 81 points of {{-1, 0, 1}}⁴: Adam for {scale.steps:,} "
         f"full-batch steps, and {scale.seeds} seeds. P is a full equivariant layer, I an invariant "
         "one, and C and L act on the channels alone. No tuning can pass a floor. The graphs are "
-        f"all {graphs['graphs']:,}{' connected ones' * (scale.nodes > 7)} on {scale.nodes} nodes. "
-        "These are instances of theorems, which bound neither the width nor the training."
+        f"all {graphs['graphs']:,}{' connected ones' if scale.nodes > 7 else ''} on {scale.nodes} "
+        "nodes. These are instances of theorems, which bound neither the width nor the training."
     )
     return Evidence(described, {"fits": fits, "graphs": graphs}, blocks)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from thalweg._report import Block, Grid, Paragraph
 from thalweg.compare import Arm, Comparison, compare
-from thalweg.compare._view import View
+from thalweg.compare.internal import View
 from thalweg.verify import _pinn
 from thalweg.verify._balancing import OURS, PEER, WEIGHTS, WIDE_PEER, train
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper
@@ -22,7 +22,7 @@ _WAVE = {"lr": [3e-3, 1e-2]}, [1, 10, 100]
 _POISSON = {"lr": [1e-3, 3e-3]}, [1e2, 1e4]
 
 
-def _contest(
+def _compare(
     make: Callable[[int], _pinn.Problem], steps: int, space: dict[str, Any], weights: list[Any]
 ) -> Comparison:
     """Tune the rate of each, and for fixed weights that of the conditions too."""
@@ -45,7 +45,7 @@ def _shown(result: Comparison, problem: str) -> list[Block]:
 
 
 def _experiment(full: bool) -> Evidence:
-    wave = _contest(_pinn.wave, WAVE_STEPS, *_WAVE)
+    wave = _compare(_pinn.wave, WAVE_STEPS, *_WAVE)
     audits = {name: wave[name].means for name in (OURS, PEER)}
     rate = wave[OURS].settings or {}
     for name, method in {SUM: WEIGHTS, "PCGrad": "PCGrad", "UPGrad": "UPGrad"}.items():
@@ -60,7 +60,7 @@ def _experiment(full: bool) -> Evidence:
         "in which no method converges, and every fifth update is audited."
     )
     if full:
-        poisson = _contest(_pinn.poisson, POISSON_STEPS, *_POISSON)
+        poisson = _compare(_pinn.poisson, POISSON_STEPS, *_POISSON)
         blocks += _shown(poisson, "Poisson2d-C")
         figures["poisson"] = poisson.to_dict()["arms"]
         source = _pinn.poisson_reference()[2]

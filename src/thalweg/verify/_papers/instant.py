@@ -9,7 +9,7 @@ from typing import Any
 
 from thalweg._report import Bars, Block, Paragraph
 from thalweg.compare import Arm, compare
-from thalweg.compare._view import View
+from thalweg.compare.internal import View
 from thalweg.verify import _vision
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from thalweg._report import Block, Grid, Lines, Series
 from thalweg.batching import Curve, Plan, ScalingLaw, growing_batch, late_switch
-from thalweg.batching._shapes import Shape
+from thalweg.batching.internal import Shape
 from thalweg.verify import _recorded
 from thalweg.verify._characters import Characters
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper, find_data

@@ -9,12 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from thalweg._report import Block, Grid
-from thalweg.compare._statistics import paired_interval
+from thalweg.compare.internal import paired_interval
 from thalweg.errors import ThalwegError
 from thalweg.policy import Limits, Search, Task, evaluate, lunar_lander, template, tune
-from thalweg.policy._history import money
-from thalweg.policy._providers import worded_errors
-from thalweg.policy._selection import fittest
+from thalweg.policy.internal import fittest, money, worded_errors
 from thalweg.verify._endpoint import Endpoint, find_endpoint
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper
 

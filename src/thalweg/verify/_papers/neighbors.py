@@ -18,7 +18,7 @@ from sklearn.decomposition import PCA
 from sklearn.metrics import pairwise_distances_argmin
 
 from thalweg._report import Block, Grid, Lines, Paragraph, Series
-from thalweg.compare._statistics import paired_interval
+from thalweg.compare.internal import paired_interval
 from thalweg.neighbors import DenoisedNeighbors
 from thalweg.verify._paper import Claim, Evidence, Paper
 
@@ -135,7 +135,7 @@ def _experiment(full: bool) -> Evidence:
     ]
     scale = (
         f"{QUERIES:,} planted queries for each shape, and {name}, on {len(seeds)} "
-        f"seed{'s' * full}. From k = {low} to {high} the noise that can be borne goes as "
+        f"seed{'s' if full else ''}. From k = {low} to {high} the noise that can be borne goes as "
         f"k^{exponent:.2f}; the paper's k^-0.25 is its limit for large k."
     )
     return Evidence(scale, {"model": model, "images": real}, blocks)

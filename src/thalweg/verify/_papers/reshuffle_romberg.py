@@ -13,7 +13,7 @@ import torch
 
 from thalweg._report import Block, Grid, Lines, Paragraph, Series
 from thalweg.compare import Arm, compare
-from thalweg.compare._view import View
+from thalweg.compare.internal import View
 from thalweg.minmax import ReshuffleRomberg
 from thalweg.verify import _games
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from thalweg._report import Block, Grid, Paragraph
 from thalweg.compare import Arm, compare
-from thalweg.compare._view import View
+from thalweg.compare.internal import View
 from thalweg.preference import safe_dpo_loss
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper
 

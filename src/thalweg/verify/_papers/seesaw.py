@@ -12,8 +12,8 @@ import numpy as np
 
 from thalweg._report import Lines, Series
 from thalweg.batching import Plan, seesaw
-from thalweg.batching._shapes import Shape
-from thalweg.compare._statistics import paired_interval
+from thalweg.batching.internal import Shape
+from thalweg.compare.internal import paired_interval
 from thalweg.verify._characters import Characters
 from thalweg.verify._paper import Claim, Evidence, Paper
 from thalweg.verify._regression import Regression

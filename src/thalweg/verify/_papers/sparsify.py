@@ -20,7 +20,7 @@ from sklearn.datasets import load_digits
 from thalweg._io import Source
 from thalweg._report import Block, Grid, Paragraph
 from thalweg.compare import Arm, compare
-from thalweg.compare._view import View
+from thalweg.compare.internal import View
 from thalweg.sparsify import (
     GraphSparsifier,
     HypergraphSparsifier,
@@ -28,10 +28,18 @@ from thalweg.sparsify import (
     OnlineSampler,
     spectral_error,
 )
-from thalweg.sparsify._coins import coins, make_key
-from thalweg.sparsify._edges import NODE, PAIRS, Edges
-from thalweg.sparsify._reduce import match_degrees, reduce_to, solve_rate
-from thalweg.sparsify._sketch import leverages, make_sketch
+from thalweg.sparsify.internal import (
+    NODE,
+    PAIRS,
+    Edges,
+    coins,
+    leverages,
+    make_key,
+    make_sketch,
+    match_degrees,
+    reduce_to,
+    solve_rate,
+)
 from thalweg.verify._adaptive_stream import react_to_hypergraph
 from thalweg.verify._paper import Claim, Evidence, NotTestedError, Paper, find_data
 

@@ -8,7 +8,7 @@ import statistics
 from typing import Any
 
 from thalweg._report import Block, Grid, Lines, Paragraph, Series
-from thalweg.compare._statistics import paired_interval
+from thalweg.compare.internal import paired_interval
 from thalweg.verify._few_digits import (
     CHECKPOINTS,
     DROPOUT,

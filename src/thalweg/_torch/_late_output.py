@@ -2,7 +2,7 @@
 
 Recomputation stops at the last saved tensor, and so skips a block's last product. A custom
 ``autograd.Function`` loses that, since it saves after its forward. So the function returns a
-:func:`placeholder`, and the output is computed apart and put in its place by :func:`graft`.
+:func:`placeholder`, and the output is computed apart and put in its place by :func:`attach_grad`.
 """
 
 from typing import Any
@@ -16,12 +16,12 @@ def placeholder(like: Tensor, *shape: int) -> Tensor:
     return like.new_zeros(()).expand(shape)
 
 
-def graft(place: Tensor, value: Tensor) -> Tensor:
+def attach_grad(place: Tensor, value: Tensor) -> Tensor:
     """Return ``value``, which autograd does not track, with its gradient going to ``place``."""
-    return _Graft.apply(place, value)
+    return _AttachGrad.apply(place, value)
 
 
-class _Graft(torch.autograd.Function):
+class _AttachGrad(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, place: Tensor, value: Tensor) -> Tensor:
         # Not the input itself: that would become a view, which cannot be changed in place.

@@ -1,0 +1,16 @@
+"""What thalweg's other packages use of this one. It is no part of the public API."""
+
+from thalweg.optim._blocks import Schedule, split_blocks
+from thalweg.optim._memory import device_update_bytes
+from thalweg.optim._rounding import stochastic_round_
+from thalweg.optim._spectral_rule import RANK
+from thalweg.optim._update import row_chunks
+
+__all__ = [
+    "RANK",
+    "Schedule",
+    "device_update_bytes",
+    "row_chunks",
+    "split_blocks",
+    "stochastic_round_",
+]
