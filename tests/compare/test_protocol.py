@@ -201,7 +201,9 @@ def test_tensors_and_other_values_come_back_as_json():
 
 def test_seeds_that_change_nothing_give_no_verdict(tmp_path):
     result = lowest({"old": scoring(lambda *_: 0.900001), "new": scoring(lambda *_: 0.9)})
-    assert result["new"].verdict == "no difference shown" and "same on every seed" in str(result)
+    assert result["new"].verdict == "no difference shown" and "same amount on every seed" in str(
+        result
+    )
     assert result["new"].interval == (-math.inf, math.inf)
     assert result.to_dict()["arms"]["new"]["interval"] == [None, None]
     result.to_html(tmp_path / "a.html")

@@ -216,7 +216,7 @@ def test_a_loader_from_accelerate_counts_the_epochs_and_a_reset_is_noticed():
         (TypeError, {"data": DataLoader(X)}, "got DataLoader"),
         (TypeError, {"model": torch.neg}, "model must"),
         (TypeError, {"loss_fn": None}, "loss_fn must"),
-        (ValueError, {"warmup": 20}, "warmup must be a share"),
+        (ValueError, {"warmup": 20}, "warmup must be a fraction"),
         (ValueError, {"interval": 0}, "interval must"),
         (ValueError, {"epochs": 1.5}, "epochs must"),
     ],

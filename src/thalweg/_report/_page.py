@@ -1,4 +1,4 @@
-"""The parts of a page, and the page."""
+"""The blocks that make up an HTML report, and the function that writes it."""
 
 import base64
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class Notes:
 
 @dataclass(frozen=True)
 class Table:
-    """Names and their values."""
+    """A table of two columns: names and their values."""
 
     entries: Sequence[tuple[str, str]]
 
@@ -49,7 +49,7 @@ class Paragraph:
 
 @dataclass(frozen=True)
 class Badge:
-    """A verdict in a grid. Its tone, "good", "bad", "open" or empty, has a sign and a colour."""
+    """A verdict in a grid. Its tone ("good", "bad", "open" or empty) sets its icon and colour."""
 
     text: str
     tone: str = ""
@@ -60,7 +60,10 @@ class Badge:
 
 @dataclass(frozen=True)
 class Grid:
-    """Rows under a header; on a narrow screen, a card each. ``folded`` is a line that opens it."""
+    """A table with a header, shown as one card per row on a narrow screen.
+
+    If ``folded`` is set, the table is collapsed behind that line of text.
+    """
 
     header: Sequence[str]
     rows: Sequence[Sequence[str | Badge]]
@@ -84,20 +87,20 @@ class Picture:
     content: bytes
 
     def image(self) -> str:
-        """Return it as a data address."""
+        """Return the picture as a data URL."""
         kind = "gif" if self.content.startswith(b"GIF") else "png"
         return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
 
 
 @dataclass(frozen=True)
 class Drawn:
-    """A plot that is drawn already."""
+    """A plot that is already rendered to a data URL."""
 
     title: str
     address: str
 
     def image(self) -> str:
-        """Return it as a data address."""
+        """Return the plot as a data URL."""
         return self.address
 
 
@@ -106,7 +109,7 @@ Block = Facts | Notes | Table | Card | Paragraph | Grid | Code | Picture | Plot 
 
 
 def drawn(blocks: Sequence[Block]) -> list[Block]:
-    """Draw the plots among some blocks, for a page that will be written many times."""
+    """Render the plots among the blocks once, for a page that will be written many times."""
     return [Drawn(b.title, b.image()) if isinstance(b, Plot) else b for b in blocks]
 
 
@@ -129,7 +132,7 @@ def write_page(
 ) -> None:
     """Write one HTML file. ``lead`` is its verdict, and ``tone`` is "good", "bad" or empty.
 
-    The file is closed to whoever cannot read the inputs in ``no_wider_than``.
+    Users who cannot read the inputs in ``no_wider_than`` cannot read the file either.
     """
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),

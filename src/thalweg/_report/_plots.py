@@ -50,7 +50,7 @@ class Series:
     def averaged(
         cls, label: str, points: Sequence[Sequence[float]], most: int, style: str = "line"
     ) -> "Series":
-        """Return (x, y) pairs as a series of at most ``most`` means of neighbours."""
+        """Return (x, y) pairs as a series of at most ``most`` means of consecutive points."""
         ends = sorted({len(points) * part // most for part in range(most + 1)})
         runs = [points[start:end] for start, end in itertools.pairwise(ends)]
         x, y = ([statistics.fmean(p[axis] for p in run) for run in runs] for axis in (0, 1))
@@ -74,7 +74,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Lines:
-    """Some series over one axis."""
+    """A plot of several series that share an x axis."""
 
     title: str
     x_label: str
@@ -82,10 +82,10 @@ class Lines:
     log_x: bool = False
 
     def image(self) -> str:
-        """Return the plot as a data address."""
+        """Return the plot as a data URL."""
         with _axes(self.title, height=_HEIGHT) as axes:
             self.draw(axes)
-            return _address(axes.figure)
+            return _data_url(axes.figure)
 
     def draw(self, axes: Any) -> None:
         """Draw the series, and a legend of those that have a label."""
@@ -111,14 +111,14 @@ class Lines:
 
 @dataclass(frozen=True)
 class Intervals:
-    """Estimates around zero, each a label, a value, a low end, a high end and a tone."""
+    """A plot of confidence intervals. Each span is (label, value, low, high, tone)."""
 
     title: str
     x_label: str
     spans: Sequence[tuple[str, float, float, float, str]]
 
     def image(self) -> str:
-        """Return the plot as a data address."""
+        """Return the plot as a data URL."""
         with _axes(self.title, height=max(2.0, 1.1 + 0.45 * len(self.spans))) as axes:
             axes.axvline(0, color="black", linewidth=0.8)
             for place, (_, value, low, high, tone) in enumerate(self.spans):
@@ -130,18 +130,18 @@ class Intervals:
             axes.locator_params(axis="x", nbins=5)
             axes.tick_params(left=False)
             axes.spines["left"].set_visible(False)
-            return _address(axes.figure)
+            return _data_url(axes.figure)
 
 
 @dataclass(frozen=True)
 class Bars:
-    """Labelled amounts, from top to bottom."""
+    """A horizontal bar chart of labelled amounts, from top to bottom."""
 
     title: str
     amounts: Sequence[tuple[str, float]]
 
     def image(self) -> str:
-        """Return the plot as a data address."""
+        """Return the plot as a data URL."""
         with _axes(self.title, height=0.5 + 0.5 * len(self.amounts)) as axes:
             labels, values = zip(*self.amounts, strict=True)
             axes.bar_label(axes.barh(labels, values, color=_BLUE), fmt="{:,.0f}", padding=3)
@@ -149,11 +149,11 @@ class Bars:
             axes.invert_yaxis()
             axes.set_xticks([])
             axes.spines["bottom"].set_visible(False)
-            return _address(axes.figure)
+            return _data_url(axes.figure)
 
 
 def check_picture(path: Path) -> None:
-    """Refuse a name that :func:`save_picture` cannot write."""
+    """Raise ``InputError`` if :func:`save_picture` cannot write a file with this extension."""
     if path.suffix.lower() not in _PICTURES:
         raise InputError(f"{path}: a picture's name must end in {', '.join(_PICTURES)}.")
 
@@ -199,7 +199,7 @@ def _axes(title: str, *, height: float) -> Iterator[Any]:
         yield _titled(figure, title)
 
 
-def _address(figure: Any) -> str:
+def _data_url(figure: Any) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg", metadata={"Date": None})
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,4 +1,4 @@
-"""How one arm of a comparison did."""
+"""The result of one arm (one method) of a comparison."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -9,20 +9,22 @@ from thalweg.compare._runs import Run
 
 @dataclass(frozen=True)
 class ArmResult:
-    """How one arm did.
+    """The result of one arm (one method) of a comparison.
 
     Attributes:
-        settings: The winner of its tuning; empty if it was not tuned, None if every trial failed.
-        scores: ``test`` on each measuring seed. Empty if the arm failed.
+        settings: The best hyperparameters that tuning found. Empty if the arm was not tuned, and
+            None if every trial failed.
+        scores: The ``test`` score on each measuring seed. Empty if the arm failed.
         difference: The mean of its scores minus the baseline's. None if it failed.
-        interval: The low and the high end of that difference. None if it failed, and unbounded if
-            the difference was the same on every seed and example.
+        interval: The confidence interval of that difference. None if the arm failed, and unbounded
+            if the difference was the same on every seed and example.
         verdict: "better", "worse", "no difference shown", "baseline" or "failed".
-        at_edge: The settings whose winner is the least or greatest of three or more numbers tried.
+        at_edge: The settings whose best value is the smallest or largest of three or more numbers
+            tried.
         trials: Its tuning runs.
         runs: Its measuring runs.
-        examples: The number of test examples whose luck the interval covers; 0 if it covers
-            only that of the seeds.
+        examples: The number of test examples whose sampling noise the interval covers; 0 if it
+            covers only the variation between seeds.
     """
 
     settings: dict[str, Any] | None

@@ -1,4 +1,4 @@
-"""The public function: check the options, open the journal, and follow the protocol."""
+"""The ``compare`` function, which checks its options, opens the journal and runs all stages."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -30,28 +30,30 @@ def compare(
     retry_failed: bool = False,
     on_run: Callable[[dict[str, Any]], None] | None = None,
 ) -> Comparison:
-    """Tune every arm equally hard, measure the winners on fresh seeds, and judge the differences.
+    """Tune every arm with the same budget, rerun the best settings on fresh seeds, and compare.
 
-    Each arm with a space gets ``trials`` runs on one tuning seed, and its best ``validation``
-    wins. The winners then run on ``seeds`` other seeds, the same for all. An arm is better or
-    worse than the baseline if the t interval of their paired ``test`` differences excludes 0. The
-    intervals are widened for the number of arms, so that the chance of any false verdict is about
-    ``1 - level``. They cover the luck of the seeds, and that of the test set if the runs return
-    ``per_example`` scores. Where neither changes a difference, there is no verdict.
+    Each arm with a search space gets ``trials`` runs on one tuning seed, and the settings with the
+    best ``validation`` score are kept. Those then run on ``seeds`` other seeds, the same for all
+    arms. An arm is better or worse than the baseline if the t interval of their paired ``test``
+    differences excludes 0. The intervals are widened for the number of arms, so that the chance of
+    any false verdict is about ``1 - level``. They cover the variation between seeds, and the
+    sampling noise of the test set if the runs return ``per_example`` scores. If a difference varies
+    with neither, there is no verdict.
 
     Args:
         arms: The methods by name.
-        baseline: The name of the arm that the others are set against.
+        baseline: The name of the arm that the others are compared with.
         direction: ``"min"`` if lower values are better, and ``"max"`` if higher ones are.
-        trials: Tuning runs an arm: scrambled Sobol points, or the whole grid if it is no larger.
-        seeds: Measuring runs an arm; at least 2.
-        level: The confidence of all intervals together.
-        run_dir: A folder in which each finished run is kept. The same call again repeats none,
-            also with more trials, seeds or arms. A change inside ``run`` is not noticed.
-        executor: Where the runs are done, such as a process pool or Dask's
-            ``client.get_executor()``. It is left open.
-        seed: The source of the Sobol points and of all seeds.
-        retry_failed: Repeat the runs that ``run_dir`` has as failed.
+        trials: The number of tuning runs per arm: scrambled Sobol points, or the whole grid if it
+            is no larger.
+        seeds: The number of measuring runs per arm; at least 2.
+        level: The confidence level of all intervals together.
+        run_dir: A folder in which each finished run is saved. Calling again reuses those runs, also
+            with more trials, seeds or arms. A change to the code of ``run`` is not detected.
+        executor: Where the runs execute, such as a process pool or Dask's
+            ``client.get_executor()``. It is not shut down.
+        seed: The seed from which the Sobol points and all other seeds are drawn.
+        retry_failed: Whether to repeat the runs that ``run_dir`` records as failed.
         on_run: Called after each new run with its ``arm``, its ``stage`` (``"tune"`` or
             ``"measure"``), the ``run`` and how many are ``left`` at most.
 

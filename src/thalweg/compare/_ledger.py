@@ -1,4 +1,4 @@
-"""The finished runs of a comparison, and getting more of them."""
+"""The record of a comparison's finished runs, and the execution of the missing ones."""
 
 import concurrent.futures as futures
 import functools
@@ -19,7 +19,7 @@ JOURNAL = "journal.jsonl"
 
 @dataclass(frozen=True)
 class Task:
-    """A run that is wanted."""
+    """One run to do: an arm with its settings and seed."""
 
     arm: str
     train: Train
@@ -28,10 +28,10 @@ class Task:
 
 
 class Ledger:
-    """Runs by arm, settings and seed. With a folder, which the caller holds, they are journalled.
+    """Finished runs by arm, settings and seed, journalled in a folder that the caller has locked.
 
-    Whether a run tunes or measures is no part of its identity, so more trials or seeds reuse all
-    that was done, and a new winner is measured afresh.
+    With no folder they are kept in memory only. A run's key does not include its stage, so a call
+    with more trials or seeds reuses every finished run, and new best settings are measured afresh.
     """
 
     def __init__(self, folder: Path | None, direction: str, *, retry_failed: bool = False) -> None:
@@ -66,7 +66,7 @@ class Ledger:
                 raise journal.damaged(line) from None
 
     def pin_spaces(self, spaces: dict[str, dict[str, Any]]) -> None:
-        """Refuse any arm's space that is not the journalled one, and journal those of new arms."""
+        """Raise if an arm's search space differs from the journal's; record those of new arms."""
         if self.journal is None:
             return
         for arm, space in spaces.items():
@@ -94,7 +94,9 @@ class Ledger:
     ) -> dict[str, list[Run]]:
         """Do the tasks that are not yet done, in order, and return all of their runs by arm."""
         missing = [task for task in tasks if self.find(task) is None]
-        outcomes = _in_turn(missing) if executor is None else _in_workers(missing, executor)
+        outcomes = (
+            _run_serially(missing) if executor is None else _run_on_executor(missing, executor)
+        )
         for task, outcome in outcomes:
             if self.journal is not None:
                 given = {"arm": task.arm, "settings": describe(task.settings), "seed": task.seed}
@@ -107,15 +109,15 @@ class Ledger:
         return runs
 
 
-def _in_turn(tasks: list[Task]) -> Iterator[tuple[Task, dict[str, Any]]]:
+def _run_serially(tasks: list[Task]) -> Iterator[tuple[Task, dict[str, Any]]]:
     for task in tasks:
         yield task, attempt(task.train, task.settings, task.seed)
 
 
-def _in_workers(
+def _run_on_executor(
     tasks: list[Task], executor: futures.Executor
 ) -> Iterator[tuple[Task, dict[str, Any]]]:
-    """Yield outcomes as they come. A fault of the executor is no verdict on an arm, and raises."""
+    """Yield outcomes as they finish. An executor error raises, and is not held against the arm."""
     pending: dict[futures.Future[dict[str, Any]], Task] = {}
     faults: list[tuple[Task, Exception]] = []
     try:

@@ -21,7 +21,7 @@ OnRun = Callable[[dict[str, Any]], None]
 
 @dataclass(frozen=True, kw_only=True)
 class Protocol:
-    """A comparison whose options are checked; :func:`thalweg.compare.compare` describes each."""
+    """A comparison with validated options; :func:`thalweg.compare.compare` describes each."""
 
     arms: Mapping[str, Arm]
     baseline: str
@@ -46,7 +46,7 @@ class Protocol:
     def conduct(
         self, ledger: Ledger, executor: Executor | None, on_run: OnRun | None
     ) -> Comparison:
-        """Do the runs that the ledger lacks, and judge."""
+        """Do the runs that the ledger lacks, and return the verdicts."""
 
         def stage(name: str, tasks: list[Task]) -> dict[str, list[Run]]:
             left = self.runs_left(ledger) if on_run else 0
@@ -100,10 +100,12 @@ class Protocol:
         if errors := [run.error for run in runs if run.error is not None]:
             kept = (
                 " (Failed runs stay in the journal; retry_failed, or --retry-failed, repeats them.)"
+                if ledger.journal is not None
+                else ""
             )
             raise TrainingError(
                 f"The baseline {self.baseline!r} failed, so nothing can be compared with it: "
-                f"{errors[0]}{kept * (ledger.journal is not None)}"
+                f"{errors[0]}{kept}"
             )
 
     def _judge(

@@ -21,9 +21,9 @@ class Comparison(Mapping[str, ArmResult]):
 
     Attributes:
         arms: The results, in the order in which the arms were given.
-        baseline: The name of the arm that the others were set against.
+        baseline: The name of the arm that the others were compared with.
         direction: ``"min"`` or ``"max"``.
-        level: The confidence of all intervals together.
+        level: The confidence level of all intervals together.
     """
 
     arms: dict[str, ArmResult]
@@ -44,7 +44,7 @@ class Comparison(Mapping[str, ArmResult]):
         return self._view().text()
 
     def to_dict(self) -> dict[str, Any]:
-        """Return everything but the scores of single examples, in types that ``json`` writes."""
+        """Return everything but the per-example scores, as a JSON-serialisable dict."""
         arms = {}
         for name, arm in self.items():
             own = {f.name: getattr(arm, f.name) for f in dataclasses.fields(arm)}

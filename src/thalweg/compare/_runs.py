@@ -1,4 +1,4 @@
-"""An arm, one run of it, and what comes back."""
+"""The arms of a comparison, their runs, and the validation of what a run returns."""
 
 import math
 import time
@@ -22,11 +22,12 @@ class Arm:
     Attributes:
         run: ``run(settings, seed)`` trains once. It returns a mapping with the floats
             ``"validation"`` and ``"test"``, any other floats, and optionally ``"curve"``, a list of
-            ``(x, y)``. With ``"per_example"``, the score of each test example, the intervals cover
-            the luck of the test set too. All runs must then score the same examples in the same
-            order, and ``"test"`` is their mean. It should draw all its randomness from ``seed``.
-        space: For each setting a list of choices or a ``scipy.stats`` distribution. An arm without
-            a space is not tuned, and gets empty settings.
+            ``(x, y)``. With ``"per_example"``, the score of each test example, the intervals also
+            cover the sampling noise of the test set. All runs must then score the same examples in
+            the same order, and ``"test"`` is their mean. It should draw all its randomness from
+            ``seed``.
+        space: The search space: for each hyperparameter, a list of choices or a ``scipy.stats``
+            distribution. An arm without a space is not tuned, and gets empty settings.
 
     Raises:
         ValueError: If ``run`` is not callable, or the space cannot be searched.
@@ -46,8 +47,8 @@ class Run:
     """One finished run.
 
     Attributes:
-        settings: What it was given.
-        seed: What it was given.
+        settings: The hyperparameters that it ran with.
+        seed: The seed that it ran with.
         values: Each float that it returned; None for one that was not finite. Empty if it failed.
         curve: The finite points of its curve.
         error: Why it failed, or None.
@@ -65,9 +66,9 @@ class Run:
 
 
 def attempt(train: Train, settings: dict[str, Any], seed: int) -> dict[str, Any]:
-    """Train once, wherever this is called, and return the rest of a :class:`Run` in plain types.
+    """Train once in this process, and return the outcome fields of a :class:`Run` in plain types.
 
-    The error becomes text here, since an exception may not survive the way back from a worker.
+    An error is returned as text, since an exception from a worker may not be picklable.
     """
     started = time.perf_counter()
     try:
@@ -107,7 +108,7 @@ def _examples(given: Any, test: float) -> list[float]:
         scores = np.empty(0)
     if scores.ndim != 1 or len(scores) < 2 or not np.isfinite(scores).all():
         raise InputError("run must return 'per_example' as a list of two or more finite numbers.")
-    # Wide enough for a mean that was taken in bfloat16.
+    # The tolerance allows for a mean that was computed in bf16.
     if abs(scores.mean() - test) > 0.01 * np.abs(scores).mean():
         raise InputError(f"test is {test:g}, but the mean of 'per_example' is {scores.mean():g}.")
     return scores.tolist()

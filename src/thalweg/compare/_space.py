@@ -1,4 +1,4 @@
-"""Search spaces: the settings to try, and descriptions of them that outlast the process."""
+"""Search spaces: the settings to try, and descriptions of them that can be saved to disk."""
 
 import functools
 import inspect
@@ -49,13 +49,15 @@ def _check_entry(name: str, entry: Any) -> Any:
             f"The space of {name!r} must be a non-empty list of choices, or a scipy.stats "
             f"distribution with a ppf, got {entry!r}."
         )
-    # Runs are told apart by their keys, so one of two such choices would never be tried.
+    # Runs are identified by their keys, so of two choices with the same key one would never be
+    # tried.
     seen: dict[str, Any] = {}
     for choice in choices:
         first = seen.setdefault(key(choice), choice)
         if first is not choice and not np.array_equal(first == choice, True):
             raise InputError(
-                f"Two choices of {name!r} both read {first!r}. Give names, and look them up in run."
+                f"Two choices of {name!r} both read {first!r} when printed. Use strings as the "
+                "choices, and look the objects up in run."
             )
     return list(choices)
 
@@ -78,7 +80,7 @@ def trial_settings(space: dict[str, Any], trials: int, seed: int) -> list[dict[s
     else:
         sobol = qmc.Sobol(len(names), bits=_SOBOL_BITS, rng=np.random.default_rng(seed))
         shares = sobol.random_base2(math.ceil(math.log2(trials * _DRAWS_A_TRIAL)))
-        # Half a cell up, since a share of exactly 0 has no finite quantile.
+        # Shift by half a cell, since a probability of exactly 0 has no finite quantile.
         points = (map(_pick, entries, row) for row in shares + 0.5 ** (_SOBOL_BITS + 1))
     found: dict[str, dict[str, Any]] = {}
     for point in points:
@@ -97,13 +99,13 @@ def _pick(entry: Any, share: float) -> Any:
 
 
 def is_number(value: Any) -> bool:
-    """Whether a setting has a place on an axis."""
+    """Return whether a setting is a real number that can be ordered and plotted."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     return real and not math.isnan(value)
 
 
 def at_edge(winner: dict[str, Any], tried: list[dict[str, Any]]) -> list[str]:
-    """Name the settings whose winner is the least or greatest of three or more numbers tried."""
+    """Return the settings whose best value is at an end of three or more numbers tried."""
     values = {name: {s[name] for s in tried if is_number(s[name])} for name in winner}
     return [
         name
@@ -136,7 +138,10 @@ def describe(value: Any, digits: int = 17) -> Any:
 
 
 def key(value: Any) -> str:
-    """Return a value's identity. Twelve digits, since the last ones differ between machines."""
+    """Return a string that identifies a value.
+
+    Floats keep 12 digits, since the last ones differ between machines.
+    """
     return json.dumps(describe(value, 12), sort_keys=True)
 
 
@@ -148,8 +153,9 @@ def describe_space(space: dict[str, Any], arm: str) -> dict[str, Any]:
             described[name] = {"quantiles": [_pick(entry, share) for share in _QUANTILES]}
         elif _ANONYMOUS.search(key(entry)):
             raise InputError(
-                f"A choice of {name!r} in arm {arm!r} has no name that another process would "
-                "know, so run_dir cannot keep it. Give names, and look them up in run."
+                f"A choice of {name!r} in arm {arm!r} has no name that is the same in another "
+                "process, so run_dir cannot save it. Use strings as the choices, and look the "
+                "objects up in run."
             )
         else:
             described[name] = describe(entry)

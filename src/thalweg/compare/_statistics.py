@@ -8,12 +8,12 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-# Differences that vary by less than this share of the scores vary by float32's rounding alone.
+# Differences that vary by less than this fraction of the scores are float32 rounding noise.
 _ROUNDING = 1e-6
 
 
 def draw_seeds(seed: int, count: int) -> list[int]:
-    """Return distinct seeds below 2**31. A greater count only adds to them."""
+    """Return distinct seeds below 2**31. A larger count extends the same list."""
     # random() is the one stream that Python promises to keep, and journals rely on it.
     generator, seeds = random.Random(seed), dict[int, None]()
     while len(seeds) < count:
@@ -33,7 +33,7 @@ def paired_interval(
 
     ``mean +- t(1 - (1 - level) / (2 * comparisons), n - 1) * sd / sqrt(n)``. By Bonferroni's
     inequality, that many such intervals all cover their true values with a chance of ``level``.
-    Differences that do not vary say nothing of chance, and get an unbounded interval.
+    Differences that do not vary give no estimate of the noise, and get an unbounded interval.
 
     ``per_example`` holds the differences by seed and example. Both are then random effects, and
     the examples' variance is added, with Satterthwaite's degrees of freedom.

@@ -31,7 +31,7 @@ _CURVE_POINTS, _LONGEST_ERROR, _WIDTH = 200, 400, 100
 
 
 class Outcome(Protocol):
-    """What a view needs of a comparison, which in turn prints itself through a view."""
+    """The fields of a comparison that a view reads. The comparison prints itself through a view."""
 
     @property
     def arms(self) -> Mapping[str, ArmResult]: ...
@@ -46,7 +46,7 @@ class Outcome(Protocol):
 
 @dataclass(frozen=True)
 class View:
-    """A comparison with the words for its parts. ``extra`` adds columns to its table."""
+    """Renders a comparison under the given labels. ``extra`` adds columns to its table."""
 
     comparison: Outcome
     title: str = "Comparison"
@@ -86,7 +86,7 @@ class View:
         return " ".join(said) or f"Only {baseline} was measured."
 
     def method(self) -> str:
-        """Return how sure the verdicts are."""
+        """Return a description of how the confidence intervals were computed."""
         result, others = self.comparison, len(self.comparison.arms) - 1
         widened = f" widened for {others} comparisons" if others > 1 else ""
         baseline = result.arms[result.baseline]
@@ -135,8 +135,8 @@ class View:
                 )
             if _unbounded(arm):
                 found.append(
-                    f"{name} differs from {baseline} by the same on every seed, so nothing "
-                    "says how much of that is chance, and there is no verdict. Let the runs depend "
+                    f"{name} differs from {baseline} by the same amount on every seed, so the "
+                    "noise cannot be estimated, and there is no verdict. Let the runs depend "
                     "on the seed, or return per_example scores."
                 )
             if arm.scores and arm.examples < self.comparison.arms[baseline].examples:
@@ -151,7 +151,7 @@ class View:
         return [Notes(found)] if (found := self.warnings()) else []
 
     def plots(self) -> list[Block]:
-        """Return the intervals and the curves, as far as there are any."""
+        """Return the plots of the intervals and of the curves, for those that exist."""
         plots = list[Block]()
         spans = [
             (name, arm.difference, *arm.interval, _TONES[arm.verdict])
@@ -190,7 +190,7 @@ class View:
         ]
 
     def runs(self) -> Grid:
-        """Return every run, folded away."""
+        """Return a collapsed table of every run."""
         every = [
             (name, stage, run)
             for name, arm in self.comparison.arms.items()
@@ -223,7 +223,7 @@ def _error(run: Run) -> str:
 
 
 def _curves(name: str, runs: list[Run], group: int) -> list[Series]:
-    """Return the mean over the seeds and their range, on the stretch that all of them cover."""
+    """Return the mean curve over the seeds and their range, on the x range that all cover."""
     curves = [np.array(sorted(run.curve)).T for run in runs if run.curve]
     if not curves:
         return []

@@ -1,4 +1,4 @@
-"""Diffusion models on little data: worst-case twins (WILD-Diffusion), and measures of copying."""
+"""Diffusion models on little data: adversarial samples (WILD-Diffusion), and copy metrics."""
 
 from thalweg.diffusion._ascent import worst_case
 from thalweg.diffusion._dataset import WildDataset

@@ -1,4 +1,4 @@
-"""The climb from a sample to its worst-case twin (WILD-Diffusion, ICLR 2026)."""
+"""Gradient ascent from a sample to its adversarial "twin" (WILD-Diffusion, ICLR 2026)."""
 
 import contextlib
 import contextvars
@@ -18,11 +18,11 @@ LossFn = Callable[[Any], Tensor]
 Bounds = tuple[float, float] | Literal["auto"] | None
 Radius = float | Literal["auto"] | None
 
-# The automatic radius, as a share of the data's standard deviation; and the paper's constants.
+# The automatic radius, as a fraction of the data's standard deviation, and the paper's constants.
 _RADIUS, _STEP_SIZE, _GAMMA = 0.4, 0.01, 1.0
 # True inside an ascent, so that one loss can serve both it and the training step.
 ASCENDING = contextvars.ContextVar("ascending", default=False)
-# How far beyond the clamp rounding may have left a sample that was scaled to fit it.
+# The tolerance for a sample that was scaled to the clamp range and exceeds it by rounding.
 _ROUNDING = 1e-5
 
 
@@ -38,7 +38,7 @@ def worst_case(
     clamp: Bounds = "auto",
     seed: int = 0,
 ) -> Tensor:
-    """Return each sample's twin: a point near it that the model finds hard.
+    """Return each sample's twin: an adversarial point near it on which the loss is high.
 
     From ``z = x``, each step is ``z += radius / steps * d / rms(d)`` and then the clamp, where
     ``d`` is the gradient of the sample's loss at ``z``. The paper's step, ``z += step_size * (d -
@@ -47,24 +47,24 @@ def worst_case(
     left alone.
 
     Args:
-        loss_fn: From a batch to ``[B]`` or ``[B, ...]`` losses. A sample's loss is the sum over
-            its elements. What it draws from torch's global generator is the same at each step.
+        loss_fn: Maps a batch to ``[B]`` or ``[B, ...]`` losses. A sample's loss is the sum over its
+            elements. What it draws from torch's global generator is the same at each step.
         batch: A tensor, a tuple or a dict, as a ``DataLoader`` gives it.
-        key: The field to move. None is the tensor itself, or a tuple's first.
-        steps: The number of gradients taken.
-        step_size: For the paper's step, its zeta; 0.01 by default.
-        gamma: For the paper's step, the weight of the pull back to ``x``; 1 by default.
+        key: The field to perturb. None means the tensor itself, or a tuple's first element.
+        steps: The number of gradient ascent steps.
+        step_size: The step size (zeta) of the paper's update; 0.01 by default.
+        gamma: The weight of the paper's penalty on the distance from ``x``; 1 by default.
         radius: How far a twin may lie from its sample, in RMS. None takes the paper's step.
             ``"auto"`` is 0.4 of the batch's standard deviation, or None if ``step_size`` or
             ``gamma`` is given.
-        clamp: The least and the greatest value of a twin. ``"auto"`` is the batch's own range.
-        seed: For the draws of ``loss_fn``. The caller's random stream stays where it was.
+        clamp: The minimum and maximum value of a twin. ``"auto"`` is the batch's own range.
+        seed: Seeds the random draws of ``loss_fn``. The caller's random state is not changed.
 
     Returns:
-        The twins, detached, with the samples' shape, type and device.
+        The twins, detached, with the samples' shape, dtype and device.
 
     Raises:
-        ValueError: If the loss is not one a sample, or a sample lies outside ``clamp``.
+        ValueError: If there is not one loss per sample, or a sample lies outside ``clamp``.
         TypeError: If the samples are not floating-point tensors.
 
     Example:
@@ -81,7 +81,7 @@ def worst_case(
 
 @dataclass(frozen=True)
 class Ascent:
-    """The options of :func:`worst_case`. Once :meth:`suited`, call it with a batch and a seed."""
+    """The options of :func:`worst_case`. The result of :meth:`suited` is called on a batch."""
 
     loss_fn: LossFn
     key: Key
@@ -105,7 +105,7 @@ class Ascent:
             raise InputError(f'clamp must be (low, high), "auto" or None, got {self.clamp!r}.')
 
     def suited(self, deviation: float, low: float, high: float) -> "Ascent":
-        """Return the ascent for data of this deviation and range, with nothing left open."""
+        """Return a copy with all defaults resolved for data of this deviation and range."""
         automatic = _RADIUS * deviation if self.step_size is None and self.gamma is None else None
         return replace(
             self,
@@ -116,7 +116,7 @@ class Ascent:
         )
 
     def check(self, samples: Tensor, name: str) -> None:
-        """Refuse values that the clamp would cut, or that are no numbers."""
+        """Raise ``InputError`` if the samples are empty, not finite, or outside the clamp range."""
         if not samples.numel() or not samples.isfinite().all():
             raise InputError(f"{name} is empty, or holds NaN or infinity.")
         low, high = map(float, samples.detach().aminmax())
@@ -131,7 +131,7 @@ class Ascent:
     @torch.enable_grad()
     def __call__(self, batch: Any, seed: int) -> Tensor:
         given = sample_of(batch, self.key).detach()
-        # In 16 bits a small step would be rounded away.
+        # In bf16 or fp16, a small step would be rounded away.
         twins = samples = given.to(torch.promote_types(given.dtype, torch.float32), copy=True)
         sound = torch.ones_like(_by_sample(samples, torch.amax), dtype=torch.bool)
         for _ in range(self.steps):
@@ -141,7 +141,8 @@ class Ascent:
             twins = twins + self._step(slope, twins - samples)
             if self.clamp is not None:
                 twins = twins.clamp(*self.clamp)
-            # At once, since a model that mixes the samples of a batch would spread a NaN.
+            # Reset at every step, since a model that mixes the samples of a batch would spread a
+            # NaN.
             twins = torch.where(sound, twins, samples)
         return twins.to(given.dtype)
 
@@ -166,7 +167,7 @@ class Ascent:
         slope = _gradient(loss.sum(), point) if loss.requires_grad else None
         if slope is None:
             raise InputError(
-                f"The loss does not depend on the field that is moved (key={self.key!r}). Give "
+                f"The loss does not depend on the field that is perturbed (key={self.key!r}). Give "
                 "loss_fn the same key, and let no detach() or no_grad() come between them."
             )
         return slope
@@ -179,7 +180,7 @@ def _gradient(loss: Tensor, point: Tensor) -> Tensor | None:
         if "checkpoint" not in str(error).lower() or ".grad()" not in str(error):
             raise
         raise TrainingError(
-            "Re-entrant checkpointing cannot give the gradient of the input alone. Call "
+            "Re-entrant gradient checkpointing cannot give the gradient of the input alone. Call "
             "torch.utils.checkpoint with use_reentrant=False."
         ) from error
 
@@ -193,7 +194,7 @@ def _by_sample(values: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
 def _ascending(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch's generators for one step, and then put them back."""
     if device.type == "cpu" and torch.accelerator.is_available():
-        # The loss may move the batch there itself, and draw there.
+        # The loss may move the batch to the accelerator itself, and draw random numbers there.
         device = torch.accelerator.current_accelerator() or device
     others = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(others, device_type=device.type):

@@ -1,4 +1,4 @@
-"""A data set that alternates each sample with its worst-case twin."""
+"""A dataset that alternates each sample with its adversarial twin."""
 
 import math
 import multiprocessing.context
@@ -24,30 +24,31 @@ _NEVER = -1
 
 
 class WildDataset(Dataset[Any]):
-    """The same items, half of which are swapped for twins that the model finds hard.
+    """Wraps a dataset, and replaces half of its samples with adversarial twins in each epoch.
 
     After the warm-up, item ``i`` in epoch ``e`` is its twin when ``i + e`` is odd. The twins are
     made anew from the real samples, by :func:`worst_case`, every ``interval`` epochs. Call
     :meth:`set_epoch` before each epoch, on every rank; the training step stays as it is.
 
     Args:
-        dataset: Numbered tensors, tuples or dicts, whose samples have one shape. It is read once
-            here. Wrap fixed images or latents, and augment after. Every rank wraps all of it.
-        loss_fn: From a collated batch to each sample's loss, as from :func:`denoising_loss`.
-        epochs: The length of the run.
+        dataset: A map-style dataset of tensors, tuples or dicts, whose samples have one shape. It
+            is read once here. Wrap fixed images or latents, and augment afterwards. Every rank
+            wraps the whole dataset.
+        loss_fn: Maps a collated batch to per-sample losses, as :func:`denoising_loss` does.
+        epochs: The number of training epochs.
         model: It is put in eval mode for a refresh, and the batches go to its device. For DDP,
             pass the wrapper: a refresh then calls the module inside.
-        key: The field to move. None is the tensor itself, or a tuple's first.
-        warmup: The share of the epochs that are plain.
-        interval: The epochs from one refresh to the next.
+        key: The field to perturb. None means the tensor itself, or a tuple's first element.
+        warmup: The fraction of the epochs that use only real samples.
+        interval: The number of epochs between two refreshes of the twins.
         steps: See :func:`worst_case`, as for ``step_size``, ``gamma``, ``radius`` and ``clamp``.
-        step_size: For the paper's step, its zeta.
-        gamma: For the paper's step, the weight of the pull back to the real sample.
+        step_size: The step size (zeta) of the paper's update.
+        gamma: The weight of the paper's penalty on the distance from the real sample.
         radius: A twin's greatest RMS shift. ``"auto"`` goes by the standard deviation of all the
             data, and None takes the paper's step.
         clamp: The range of the twins. ``"auto"`` is that of all the data.
-        batch_size: The samples that climb at once.
-        seed: Each refresh and each batch of it derive their own from this.
+        batch_size: The batch size of the gradient ascent.
+        seed: The seed from which each batch of each refresh derives its own.
         process_group: The ranks that share a refresh. None is the default group, if there is one.
 
     Attributes:
@@ -88,7 +89,7 @@ class WildDataset(Dataset[Any]):
         check_integer("seed", seed, least=0)
         check_number("warmup", warmup)
         if warmup > 1:
-            raise InputError(f"warmup must be a share of the epochs from 0 to 1, got {warmup!r}.")
+            raise InputError(f"warmup must be a fraction of the epochs, 0 to 1, got {warmup!r}.")
         if model is not None and not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}.")
         ascent = Ascent(loss_fn, key, steps, step_size, gamma, radius, clamp)
@@ -98,7 +99,8 @@ class WildDataset(Dataset[Any]):
         # Rounded first, since 0.07 * 100 is a little above 7.
         self._start = math.ceil(round(warmup * epochs, 9))
         self._maker: TwinMaker | None = TwinMaker(ascent, model, int(batch_size), process_group)
-        # Shared from the start and written in place, so that workers that already run see them.
+        # These tensors are in shared memory and written in place, so that running DataLoader
+        # workers see the updates.
         self._twins = torch.zeros(self._survey.shape, dtype=self._survey.dtype, device="cpu")
         self._clock = torch.tensor([_NEVER, _NEVER], device="cpu")  # now, and the last refresh
         self._share()
@@ -135,7 +137,7 @@ class WildDataset(Dataset[Any]):
         stale = refreshed == _NEVER or self._period(refreshed) != self._period(epoch)
         due = bool(epoch >= self._start and stale)
         if due:
-            # A refresh that is cut short leaves no twins, rather than some of each age.
+            # An interrupted refresh leaves no twins, rather than a mix of old and new ones.
             self._clock[1] = _NEVER
             self._refresh(self._period(epoch))
             self._clock[1] = epoch
@@ -150,7 +152,7 @@ class WildDataset(Dataset[Any]):
         return state | {"twins": None if refreshed == _NEVER else self._twins.clone()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Take over a saved epoch and its twins, which are then not made again."""
+        """Restore a saved epoch and its twins, so that they are not recomputed."""
         state = state_dict
         if "version" in state:
             check_version(state["version"], VERSION)
@@ -193,7 +195,7 @@ class WildDataset(Dataset[Any]):
         if median < 0.01 * self._survey.deviation:
             warnings.warn(
                 "The refresh moved the median sample by under 1% of the data's standard deviation, "
-                "so training stays all but plain. Leave out radius, step_size and gamma; or, if "
-                "they are left out, see that the loss's gradient is finite.",
+                "so training is almost unchanged. Leave out radius, step_size and gamma; or, if "
+                "they are left out, check that the loss's gradient is finite.",
                 stacklevel=4,
             )

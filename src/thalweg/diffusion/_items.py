@@ -1,4 +1,4 @@
-"""The one field of an item or a batch that is moved, be it a tensor, a tuple or a dict."""
+"""Reading and replacing the perturbed field of an item or batch: a tensor, tuple or dict."""
 
 import copy
 from collections.abc import Hashable, Mapping, MutableMapping

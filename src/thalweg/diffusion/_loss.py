@@ -1,4 +1,4 @@
-"""The denoising loss of each sample, for a model and a scheduler of diffusers."""
+"""The per-sample denoising loss for a diffusers model and scheduler."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,28 +22,28 @@ def denoising_loss(
 ) -> LossFn:
     """Return a function from a batch to each sample's squared error, summed over its elements.
 
-    It draws a uniform ``t`` and then the noise from torch's global generator, and sets
-    ``model(scheduler.add_noise(x, noise, t), t)`` against the noise, ``x`` or the velocity, as
+    It draws a uniform ``t`` and then the noise from torch's global generator, and compares
+    ``model(scheduler.add_noise(x, noise, t), t)`` with the noise, ``x`` or the velocity, as
     ``scheduler.config.prediction_type`` says. Its mean serves as a training loss too.
 
     Args:
         model: Returns a tensor, or an object with one as ``.sample``. It may be wrapped for DDP:
             training then goes through the wrapper, and an ascent does not.
-        scheduler: ``DDPMScheduler``, ``DDIMScheduler`` or their like.
+        scheduler: ``DDPMScheduler``, ``DDIMScheduler`` or a similar scheduler.
         key: The batch's field with the clean samples. None is the tensor, or a tuple's first.
-        condition: From a batch to the model's further keywords, such as
-            ``lambda batch: {"class_labels": batch[1]}``.
+        condition: Maps a batch to further keyword arguments for the model, such as ``lambda batch:
+            {"class_labels": batch[1]}``.
 
     Raises:
-        ValueError: If the scheduler works on noise levels, as flow matching and EDM do. Those
-            need a ``loss_fn`` of your own; the method's card has one for each.
+        ValueError: If the scheduler works on noise levels, as flow matching and EDM do. Those need
+            a ``loss_fn`` of your own; docs/methods/wild-diffusion.md has one for each.
     """
     _check_scheduler(scheduler)
     prediction = _prediction(scheduler)
 
     def loss_fn(batch: Any) -> Tensor:
         given, weight = sample_of(batch, key), first_weight(model)
-        # In 16 bits the scheduler would round the least noise levels to none.
+        # In bf16 or fp16, the scheduler would round the smallest noise levels to zero.
         clean = given.to(torch.promote_types(given.dtype, torch.float32))
         t = torch.randint(scheduler.config.num_train_timesteps, (len(clean),), device=clean.device)
         noise = torch.randn_like(clean)
@@ -86,6 +86,6 @@ def _check_scheduler(scheduler: Any) -> None:
     # A solver looks t up among its sampling steps, and some leave the input unscaled.
     if on_levels or no_target:
         raise InputError(
-            f"{name} is made for sampling, and does not give the loss of training. Pass "
+            f"{name} is made for sampling, and does not give the training loss. Pass "
             "DDPMScheduler.from_config(scheduler.config), or a hand-written loss_fn."
         )

@@ -1,4 +1,4 @@
-"""Whether samples are copies of the training data, and how near they are to data in general."""
+"""Metrics for generated samples: the rate of copied training data, and the Frechet distance."""
 
 import hashlib
 import warnings
@@ -11,14 +11,14 @@ from torch import Tensor
 from thalweg._checks import check_number
 from thalweg.errors import InputError
 
-# The most float64 values in a block of rows, and so in a block of distances.
+# The maximum number of float64 values in a block of rows, and so in a block of distances.
 _BLOCK = 2**24
 
 
 def copy_rate(
     samples: Tensor | ArrayLike, train: Tensor | ArrayLike, *, ratio: float = 1 / 3
 ) -> float:
-    """Return the share of samples that are far nearer to one training sample than to any other.
+    """Return the fraction of samples that are far nearer to one training sample than to others.
 
     A sample is a copy if its Euclidean distance to the nearest training sample is under ``ratio``
     times that to the second nearest. Duplicates in ``train`` count once. A low rate is no
@@ -48,7 +48,7 @@ def copy_rate(
     )
     if len(distinct) < 2:
         raise InputError("train must have at least 2 distinct rows, got 1.")
-    # About the data's centre, or a common offset would swamp the distances in the products.
+    # Centre the data, or a common offset would swamp the distances in the inner products.
     centre, copies = real.mean(0, dtype=np.float64), 0
     step = max(1, min(_BLOCK // real.shape[1], int(_BLOCK**0.5)))
     for start in range(0, len(made), step):
@@ -110,7 +110,7 @@ def _array(name: str, values: Tensor | ArrayLike, *, least: int) -> np.ndarray:
 
 
 def _check_alike(made: np.ndarray, real: np.ndarray) -> None:
-    """Channels in another place, or another scale, would hide every copy."""
+    """Check the axes and the scale, since a mismatch in either would hide every copy."""
     axes = [[size for size in one.shape[1:] if size > 1] for one in (made, real)]
     flat = 2 in (made.ndim, real.ndim) and made[0].size == real[0].size
     if axes[0] != axes[1] and not flat:
@@ -129,7 +129,7 @@ def _check_alike(made: np.ndarray, real: np.ndarray) -> None:
 
 
 def _pixel_scale(low: float, high: float) -> tuple[int, int] | None:
-    """Return the usual range of pixels that values all but fill, if there is one."""
+    """Return the standard pixel range that these values nearly fill, or None."""
     for least, most in ((0, 1), (-1, 1), (0, 255)):
         if max(abs(low - least), abs(high - most)) <= 0.15 * (most - least):
             return least, most

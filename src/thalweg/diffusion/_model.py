@@ -1,4 +1,4 @@
-"""What an ascent changes in the user's model, and puts back."""
+"""Context managers that change the user's model for the gradient ascent, and restore it."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def first_weight(model: object) -> Tensor | None:
-    """Return a floating-point parameter, whose device and type the inputs should have."""
+    """Return a floating-point parameter, whose device and dtype the inputs should have."""
     weights = model.parameters() if isinstance(model, nn.Module) else iter(())
     return next((weight for weight in weights if weight.is_floating_point()), None)
 

@@ -1,4 +1,4 @@
-"""Making all the twins of a data set, with the batches dealt out to the ranks."""
+"""Recomputing all the twins of a dataset, with the batches sharded across the ranks."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -45,13 +45,15 @@ class TwinMaker:
                 # A rank with none left repeats the last, since a sharded model needs every rank.
                 own = min(first + rank, len(batches) - 1)
                 made = self._gather(
-                    self._climb(dataset, batches[own].tolist(), (*seed, own)), ranks
+                    self._ascend_batch(dataset, batches[own].tolist(), (*seed, own)), ranks
                 )
                 for rows, part in zip(batches[first : first + ranks], made, strict=False):
                     twins[rows], shifts[rows] = part
         return shifts
 
-    def _climb(self, dataset: Any, rows: list[int], seed: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    def _ascend_batch(
+        self, dataset: Any, rows: list[int], seed: tuple[int, ...]
+    ) -> tuple[Tensor, Tensor]:
         with torch.random.fork_rng(devices=[]):
             batch = default_collate([dataset[row] for row in rows])
         samples = sample_of(batch, self.ascent.key).detach().cpu()

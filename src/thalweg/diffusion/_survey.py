@@ -1,4 +1,4 @@
-"""One pass over a data set, so that bad samples are refused before the warm-up and not after."""
+"""One pass over a dataset, so that bad samples raise before the warm-up and not after."""
 
 import warnings
 from collections.abc import Mapping
@@ -13,20 +13,20 @@ from thalweg.diffusion._ascent import Ascent
 from thalweg.diffusion._items import sample_of
 from thalweg.errors import InputError
 
-# A random flip passes this many second reads unseen once in 65,536 times.
+# This many items are read twice to detect augmentation. A random flip escapes once in 65,536 times.
 _READ_AGAIN = 16
 
 
 @dataclass(frozen=True)
 class Survey:
-    """What is known of the samples.
+    """Summary statistics of a dataset's samples.
 
     Attributes:
         shape: Their number, and then the shape of one.
-        dtype: Their type.
+        dtype: Their dtype.
         deviation: The standard deviation of all their elements.
-        extremes: The least and the greatest of them.
-        means: Each one's mean, to know them again by. None if they are random.
+        extremes: The minimum and maximum of all their elements.
+        means: The mean of each sample, as a fingerprint. None if the samples change at each read.
     """
 
     shape: list[int]
@@ -39,7 +39,7 @@ class Survey:
         """Return whether those are the same samples in the same order, as far as can be told."""
         if shape != self.shape or means is None or self.means is None:
             return shape == self.shape
-        # Not exactly: latents that are encoded again differ in their last digits.
+        # A tolerance is needed, since latents that are encoded again differ in their last digits.
         return bool((means.cpu() - self.means).abs().max() <= 0.01 * self.deviation)
 
 
@@ -49,7 +49,7 @@ def survey(dataset: Any, ascent: Ascent) -> Survey:
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not indexed or isinstance(dataset, IterableDataset | Mapping):
         raise TypeError(
-            f"dataset must have a length and numbered items, got {type(dataset).__name__}."
+            f"dataset must be a map-style dataset with a length, got {type(dataset).__name__}."
         )
     if not len(dataset):
         raise InputError("dataset must have at least one item, got none.")

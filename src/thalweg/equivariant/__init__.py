@@ -1,4 +1,4 @@
-"""Networks that commute exactly with a permutation group, and what they can tell apart."""
+"""Networks that are exactly equivariant to a permutation group, and what they can tell apart."""
 
 from thalweg.equivariant._action import Action
 from thalweg.equivariant._linear import EquivariantLinear

@@ -21,10 +21,10 @@ class Action:
     factors that move apart, give each the identity in the rows where the other moves.
 
     Args:
-        generators: Whole numbers of shape (k, size). Each row has the images of 0 to size - 1.
+        generators: Integers of shape (k, size). Each row has the images of 0 to size - 1.
 
     Raises:
-        ValueError: If a row is no permutation.
+        ValueError: If a row is not a permutation.
 
     Example:
         >>> mirror = Action([[2, 1, 0]])
@@ -68,7 +68,7 @@ class Action:
 
     @property
     def generators(self) -> np.ndarray:
-        """The permutations, one a row; read-only."""
+        """The permutations, one per row; read-only."""
         return self._generators
 
     @property
@@ -121,7 +121,7 @@ class Action:
 
 
 def check_actions(**actions: Action) -> None:
-    """Refuse anything but actions whose generators pair up."""
+    """Raise ``InputError`` unless all arguments are actions with equally many generators."""
     for name, action in actions.items():
         if not isinstance(action, Action):
             raise InputError(f"{name} must be an Action, got {type(action).__name__}.")

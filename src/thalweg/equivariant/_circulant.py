@@ -1,6 +1,6 @@
-"""A layer's arithmetic where a generator turns all entries in rings of one length.
+"""The FFT kernel of a layer, for a generator whose cycles (rings) all have the same length.
 
-Along those rings the layer is a convolution, which the Fourier transform takes apart.
+Along those cycles the layer is a convolution, which the Fourier transform diagonalises.
 """
 
 import numpy as np
@@ -36,7 +36,7 @@ def _walk(images: np.ndarray, cycles: np.ndarray, length: int) -> np.ndarray:
 
 
 class CirculantMixer(Indexed):
-    """Takes one small complex product for each frequency."""
+    """Applies the layer as one small complex matrix product per frequency."""
 
     inputs: Tensor
     kernel: Tensor
@@ -57,7 +57,7 @@ class CirculantMixer(Indexed):
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Map (batch, source.size, in) to (batch, target.size, out)."""
         dtype, length, batch = product_dtype(x, weight), len(self.kernel), len(x)
-        # The transform has no 16-bit form, and takes no empty batch.
+        # The FFT supports neither bf16 and fp16 nor an empty batch.
         wide = torch.promote_types(dtype, torch.float32)
         x = x if batch else torch.nn.functional.pad(x, (0, 0, 0, 0, 0, 1))
         blocks = mean_weights(weight, self.sizes).to(wide).index_select(0, self.kernel.ravel())

@@ -1,6 +1,6 @@
-"""What one layer can tell apart: a colour for every (input, entry), from one palette.
+"""Colour refinement: (input, entry) pairs share a colour if a layer cannot tell them apart.
 
-Real inputs arrive divided by their channel's largest size, so that one tolerance serves all.
+Real inputs are first divided by their channel's largest magnitude, so one tolerance serves all.
 """
 
 import itertools
@@ -49,12 +49,12 @@ def by_multisets(colours: np.ndarray, source: Action, target: Action) -> np.ndar
     """
     random, count = np.random.default_rng(0), int(colours.max()) + 1
     if (tuples := tuples_of(source, target)) is not None:
-        # Sums wrap around at 2**64, which costs a word as many bits as a count has.
+        # Sums wrap around at 2**64, so each word loses as many bits as the largest count has.
         words = math.ceil(_BITS / (64 - source.size.bit_length()))
         marks = random.integers(2**64, size=(count, words), dtype=np.uint64)[colours]
         return _on_tuples(marks, tuples, np.sum, lambda sums: joined(np.moveaxis(sums, -1, 0)))
     table = table_of(source, target)
-    # So few bits that every sum of products is a whole number which float64 holds exactly.
+    # Few enough bits that every sum of products is an integer which float64 holds exactly.
     bits = (53 - source.size.bit_length()) // 2
 
     def draw(size: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A layer's arithmetic where orbits are many, as on a board: spread the weights over the matrix.
+"""The dense kernel of a layer, for many orbits, as on a game board: expand the full matrix.
 
 The matrix is made a strip at a time, and again for the backward pass. A strip stays in the cache,
 where fresh memory for the whole matrix would cost half as much again as the products.
@@ -13,7 +13,7 @@ from torch import Tensor
 from thalweg.equivariant._indexed import Indexed
 from thalweg.equivariant._table import Table
 
-# Numbers in a strip. An accelerator wants few large calls instead.
+# The number of elements in a strip. An accelerator is faster with a few large calls.
 _STRIP_ON_CPU, _STRIP = 2**18, 2**26
 
 
@@ -31,7 +31,7 @@ def _strips(x: Tensor, blocks: Tensor, pairs: Tensor) -> Iterator[tuple[Tensor, 
 
 
 class _Product(torch.autograd.Function):
-    """(batch, source, in) by blocks (in, orbits, out) that lie as pairs (source, target) says."""
+    """Multiplies (batch, source, in) by blocks (in, orbits, out), placed by a table of pairs."""
 
     generate_vmap_rule = True
 
@@ -41,7 +41,8 @@ class _Product(torch.autograd.Function):
         for inputs, orbits in _strips(x, blocks, pairs):
             # With the input's channels outermost, the gathered blocks already are the matrix.
             part = inputs @ blocks.index_select(1, orbits).view(inputs.shape[1], -1)
-            # Wide, since a 16-bit sum of many strips would round each away.
+            # Accumulate in float32 or wider, since a 16-bit sum of many strips would round each
+            # away.
             wide = torch.promote_types(part.dtype, torch.float32)
             out = part.to(wide) if out is None else out.add_(part)
         return out.to(x.dtype)  # type: ignore[union-attr]
@@ -74,18 +75,18 @@ class _Product(torch.autograd.Function):
 
 
 def mean_weights(weight: Tensor, sizes: Tensor) -> Tensor:
-    """Return each orbit's weight for one input. It is wide, as it can be below float16's range."""
+    """Return each orbit's weight per input, in float32 or wider, as float16 can underflow."""
     return weight.to(torch.promote_types(weight.dtype, torch.float32)) / sizes[:, None, None]
 
 
 def block_product(x: Tensor, blocks: Tensor, pairs: Tensor, dtype: torch.dtype) -> Tensor:
-    """Multiply by blocks (kinds, in, out) that lie as ``pairs`` (inputs, outputs) says."""
+    """Multiply by blocks (kinds, in, out), which ``pairs`` (inputs, outputs) places."""
     out = _Product.apply(x.to(dtype), blocks.to(dtype).transpose(0, 1).contiguous(), pairs)
     return out.unflatten(1, (pairs.shape[1], blocks.shape[2]))
 
 
 class DenseMixer(Indexed):
-    """Does the products of an ``nn.Linear`` of the layer's size, and keeps no such matrix."""
+    """Does the products of an ``nn.Linear`` of the layer's size, without storing its matrix."""
 
     pairs: Tensor
     rows: Tensor

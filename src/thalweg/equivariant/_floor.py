@@ -1,4 +1,4 @@
-"""The least squared error that a last layer can reach, summed over all numbers of the target."""
+"""The error floor: the lowest squared error that a last layer can reach, summed over the target."""
 
 import warnings
 
@@ -18,7 +18,7 @@ _FIX = "Pass fewer inputs, or give the network a readout."
 def class_means(y: np.ndarray, colours: np.ndarray) -> np.ndarray:
     """Return (colours, channels): the mean of ``y`` over each colour."""
     flat, values = colours.ravel(), y.reshape(colours.size, -1)
-    # About a member, so that a colour whose values are equal has exactly that mean.
+    # Subtract one member first, so that a colour whose values are equal has exactly that mean.
     members = values[first_places(flat)]
     sums = np.stack([np.bincount(flat, column) for column in (values - members[flat]).T], axis=1)
     return members + sums / np.bincount(flat)[:, None]
@@ -30,10 +30,10 @@ def within_colours(y: np.ndarray, colours: np.ndarray) -> float:
 
 
 def beyond_counts(y: np.ndarray, colours: np.ndarray, hidden: np.ndarray, table: Table) -> float:
-    """Return what a last layer adds to that: it is linear in the counts of ``hidden`` colours."""
+    """Return the extra error without a readout, where the output is linear in colour counts."""
     # Entries of one colour have the same counts, so one weighted row stands for them all.
     inputs, entries = np.divmod(first_places(colours), colours.shape[1])
-    check_memory(64 * len(inputs) * hidden.shape[1], "The floor without a readout", _FIX)
+    check_memory(64 * len(inputs) * hidden.shape[1], "The error floor without a readout", _FIX)
     pairs = table.pairs[entries].astype(np.int64) * (int(hidden.max()) + 1) + hidden[inputs]
     columns = distinct(np.hstack([pairs, -1 - table.rows[entries, None]]))
     weights = np.sqrt(np.bincount(colours.ravel()))

@@ -1,4 +1,4 @@
-"""A module whose index tensors follow from its construction, and are in no state dict."""
+"""A module whose index tensors are rebuilt from its arguments, and are not in its state dict."""
 
 from collections.abc import Callable
 from typing import Self
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class Indexed(nn.Module):
-    """Holds whole numbers as buffers, which no change of dtype rounds and no move loses."""
+    """Holds integer indices as buffers that survive changes of dtype and device."""
 
     def keep(self, **indices: np.ndarray) -> None:
         """Register a buffer for each array."""
@@ -20,7 +20,7 @@ class Indexed(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
-        # to_empty() leaves arbitrary numbers, and no checkpoint would put these right.
+        # to_empty() leaves buffers uninitialised, and no checkpoint would restore these.
         for name, index in self._indices.items():
             if (moved := self.get_buffer(name)) is not before[name]:
                 setattr(self, name, torch.tensor(index, dtype=torch.long, device=moved.device))

@@ -39,7 +39,10 @@ def distinct(values: np.ndarray) -> np.ndarray:
 
 
 def close(values: np.ndarray, tol: float) -> np.ndarray:
-    """Return labels that change only at gaps above ``tol``. A grid would part close neighbours."""
+    """Return labels that change only at gaps above ``tol``.
+
+    Rounding to a grid would split close neighbours.
+    """
     levels, labels = np.unique(values, return_inverse=True)
     return np.concatenate([[0], np.cumsum(np.diff(levels) > tol)])[labels].reshape(values.shape)
 
@@ -49,7 +52,7 @@ def joined(columns: Iterable[np.ndarray]) -> np.ndarray:
     rest = iter(columns)
     labels = distinct(next(rest))
     for column in rest:
-        # Most columns part nothing further, and that shows without a sort.
+        # Most columns split no class further, which can be seen without a sort.
         sample = np.empty(int(labels.max()) + 1, column.dtype)
         sample[labels] = column
         if (sample[labels] != column).any():

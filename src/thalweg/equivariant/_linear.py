@@ -16,14 +16,14 @@ from thalweg.equivariant._table import Table, table_of
 from thalweg.equivariant._tuples import TupleMixer, Tuples, tuples_of
 from thalweg.errors import InputError
 
-# Under so many multiply-adds for one input, the dense product beats all that takes more calls.
+# Below this many multiply-adds per input, the dense product beats kernels that need more calls.
 _SMALL = 2**16
-# The transform pays from rings of this length, and its kernel may have so many numbers.
+# The FFT is faster from this cycle length on, and its kernel may have this many elements.
 _SHORTEST_RING, _LARGEST_KERNEL = 8, 2**26
 
 
 class EquivariantLinear(nn.Module):
-    """The most general affine layer that commutes with a group.
+    """The most general affine layer that is equivariant to a permutation group.
 
     It has a weight matrix for each orbit o of pairs (y, x), and a bias for each orbit of the
     target. With ``N_o(y)`` the inputs x for which (y, x) is in o::
@@ -36,9 +36,9 @@ class EquivariantLinear(nn.Module):
     Args:
         source: How the group permutes the input's entries.
         target: How it permutes the output's.
-        in_channels: Numbers in an input entry.
-        out_channels: Numbers in an output entry.
-        bias: Whether there is one.
+        in_channels: The number of channels of each input entry.
+        out_channels: The number of channels of each output entry.
+        bias: Whether to add a learned bias.
 
     Attributes:
         weight: (orbits, in_channels, out_channels). Orbits are numbered by their first pair, in
@@ -108,7 +108,7 @@ class EquivariantLinear(nn.Module):
         return out.reshape(*batch, *out.shape[1:])
 
     def check_mask(self, x: Tensor, mask: Tensor, channels: int) -> Tuples:
-        """Refuse a mask that this layer cannot take with this input; return its closed form."""
+        """Raise if the mask does not fit this layer and input; else return the closed form."""
         tuples = self.closed_form()
         if not isinstance(mask, Tensor) or mask.dtype != torch.bool or not mask.shape[-1:].numel():
             raise InputError(
@@ -144,7 +144,7 @@ class EquivariantLinear(nn.Module):
 
 
 def _fastest_mixer(table: Table, source: Action, target: Action, ins: int, outs: int) -> nn.Module:
-    """Choose among four ways to the same result. The weights mean the same in all."""
+    """Return the fastest of four equivalent kernels. All use the same layout of weights."""
     dense = table.pairs.size * ins * outs
     if dense > _SMALL * (table.rows.max() + 1) and 2 * table.fans.max() <= source.size:
         pooled = PooledMixer(table, source)
@@ -155,14 +155,15 @@ def _fastest_mixer(table: Table, source: Action, target: Action, ins: int, outs:
         if length >= _SHORTEST_RING and dense <= _LARGEST_KERNEL * length:
             return CirculantMixer(table, rings)
     for mirror in mirrors(table, source, target) if dense > 4 * _SMALL else ():
-        # Few entries may stay put, and the blocks must not outnumber the weights.
+        # This pays only if few entries are fixed points, and the blocks do not outnumber the
+        # weights.
         if 3 * mirror.kinds.size <= table.pairs.size and mirror.orbits.shape[1] <= len(table.sizes):
             return MirroredMixer(table, mirror)
     return DenseMixer(table)
 
 
 def check_shape(x: Tensor, source: Action, channels: int) -> None:
-    """Refuse an input whose last two axes are not the entries and the channels."""
+    """Raise ``InputError`` unless the input's last two axes are the entries and the channels."""
     if x.shape[-2:] != (source.size, channels):
         raise InputError(
             f"The input must have shape (..., {source.size}, {channels}), got {tuple(x.shape)}. "

@@ -1,4 +1,4 @@
-"""A layer's arithmetic where an element of the group swaps entries in pairs, as on a board.
+"""The kernel of a layer whose group has an element that swaps entries in pairs, as on a board.
 
 The layer commutes with that swap, so it maps the pairs' sums to sums and their differences to
 differences: two matrices of a quarter of the size. An entry that stays put is paired with itself.
@@ -69,7 +69,7 @@ def _pairs(swap: np.ndarray) -> np.ndarray:
 
 
 class MirroredMixer(Indexed):
-    """Does half the products of the dense path."""
+    """Applies the layer with half the multiplications of the dense kernel."""
 
     inputs: Tensor
     orbits: Tensor

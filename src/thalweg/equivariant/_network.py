@@ -14,25 +14,25 @@ from thalweg.errors import InputError
 
 
 class EquivariantMLP(nn.Module):
-    """A lift, ``depth`` equivariant layers and a readout, with an activation between all of them.
+    """An MLP of ``depth`` equivariant layers between a lift and a readout, with activations.
 
     The lift and the readout are ``nn.Linear`` on each entry's channels. With a readout, a wide
-    enough network comes arbitrarily close to any continuous equivariant function that does not
-    need inputs told apart which the network confuses; :func:`separation` finds those. It maps
-    (..., source.size, in_channels) to (..., target.size, out_channels).
+    enough network approximates any continuous equivariant function, unless that function must
+    distinguish inputs that the network cannot; :func:`separation` finds those inputs. It maps (...,
+    source.size, in_channels) to (..., target.size, out_channels).
 
     Args:
         source: How the group permutes the input's entries.
         target: How it permutes the output's; ``source ** 0`` for an invariant network.
-        in_channels: Numbers in an input entry.
-        out_channels: Numbers in an output entry.
+        in_channels: The number of channels of each input entry.
+        out_channels: The number of channels of each output entry.
         hidden: The action between the equivariant layers; ``source`` by default.
-        width: Channels between all layers.
+        width: The number of hidden channels.
         depth: The number of equivariant layers.
-        lift: Whether a layer on the channels comes first.
-        readout: Whether one comes last.
-        activation: Makes a module that acts on each number alone.
-        seed: Decides the first weights, and leaves the global random state alone. With None they
+        lift: Whether to begin with an ``nn.Linear`` on the channels.
+        readout: Whether to end with an ``nn.Linear`` on the channels.
+        activation: A class or function that returns an elementwise activation module.
+        seed: Seeds the initial weights, and leaves the global random state alone. With None they
             are drawn from that state, as in ``torch.nn``.
 
     Example:
@@ -65,8 +65,8 @@ class EquivariantMLP(nn.Module):
             check_integer(name, value, least=1)
         if isinstance(activation, nn.Module) or not callable(activation):
             raise InputError(
-                f"activation must make a module, as nn.ReLU does without brackets, got "
-                f"{activation!r}."
+                "activation must be a class or function that makes a module, such as nn.ReLU and "
+                f"not nn.ReLU(), got {activation!r}."
             )
         self.source, self.target, self.hidden = source, target, hidden
         self.in_channels, self.out_channels, self.width = in_channels, out_channels, width
@@ -106,7 +106,7 @@ class EquivariantMLP(nn.Module):
             return self.layers(x)
         equivariant = [layer for layer in self.layers if isinstance(layer, EquivariantLinear)]
         reads = equivariant[0].check_mask(x, mask, self.in_channels).reads
-        # Already here, since NaN in the padding would reach the lift's gradient.
+        # Zero the padding before the lift, since a NaN in it would reach the lift's gradient.
         x = torch.where(entry_mask(mask, reads), x, 0)
         for layer in self.layers:
             x = layer(x, mask=mask) if isinstance(layer, EquivariantLinear) else layer(x)

@@ -1,4 +1,4 @@
-"""A layer's arithmetic where orbits are few: pool the neighbourhoods, then mix the channels."""
+"""The pooling kernel of a layer, for few orbits: pool the neighbourhoods, then mix the channels."""
 
 import collections
 
@@ -12,7 +12,7 @@ from thalweg.equivariant._indexed import Indexed
 from thalweg.equivariant._labels import first_places, in_order
 from thalweg.equivariant._table import Table
 
-# In multiply-adds for one input of a batch: moving a number, and the calls that one pool takes.
+# Costs in multiply-adds per input: of moving one element, and of the calls that one pool makes.
 _MOVE, _CALLS = 40, 40_000
 
 
@@ -83,7 +83,7 @@ class PooledMixer(Indexed):
         self.keep(orbits=orbits, largest=largest, pooled=pooled, sizes=table.sizes, places=places)
 
     def cost(self, ins: int, outs: int) -> int:
-        """Return about how many multiply-adds' time one input takes, at these channels."""
+        """Return the estimated time per input at these channel counts, in multiply-adds."""
         return sum(pool.cost(ins, outs) for pool in self.pools if isinstance(pool, _Pool))
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

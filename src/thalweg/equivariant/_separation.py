@@ -22,7 +22,7 @@ _ROUNDING = 1e-13
 
 @dataclass(frozen=True)
 class _LastLayer:
-    """A last layer with no readout after it. It sees colours, or if it is alone the input."""
+    """A last layer with no readout. It sees colours, or the input if it is the only layer."""
 
     sees: np.ndarray
     source: Action
@@ -39,7 +39,7 @@ class Separation:
     Attributes:
         entry_labels: (inputs, target.size). Entries with one label are equal under all weights.
         labels: (inputs,). Two inputs have one label if no entry tells them apart.
-        saturation_depth: The least ``depth`` from which more no longer changes ``entry_labels``.
+        saturation_depth: The ``depth`` beyond which more layers no longer change ``entry_labels``.
         classes_by_depth: The number of entry labels at each depth from 1 to that one.
     """
 
@@ -50,10 +50,10 @@ class Separation:
     _last: _LastLayer | None = field(repr=False)
 
     def floor(self, y: ArrayLike | torch.Tensor) -> float:
-        """Return the least mean squared error that any weights and width reach on these inputs.
+        """Return the lowest mean squared error that any weights and width reach on these inputs.
 
         Args:
-            y: The wanted outputs, of shape (inputs, target.size, channels).
+            y: The targets, of shape (inputs, target.size, channels).
 
         Raises:
             ValueError: If ``y`` has another shape, or is not finite.
@@ -88,9 +88,9 @@ def separation(
     Args:
         net: The architecture.
         x: Inputs of shape (inputs, source.size, in_channels).
-        tol: Values and means count as equal unless a gap parts them that is above this share of
-            their channel's largest size. If ``x`` was rounded to float32, take 1e-6. It is
-            never below 1e-13.
+        tol: Values and means count as equal unless a gap between them exceeds this fraction of
+            their channel's largest magnitude. If ``x`` was rounded to float32, use 1e-6. Values
+            below 1e-13 are raised to that.
 
     Raises:
         ValueError: If ``x`` has another shape, or is not finite.
@@ -149,7 +149,8 @@ def _by_depth(
     hidden = through(first, net.source, net.hidden)
     while True:
         yield hidden, net.hidden, through(hidden, net.hidden, net.target)
-        # The outputs may pause for a depth and go on. Hidden colours only get finer, and end.
+        # The outputs may stay the same for one depth and then change, so stop only when the hidden
+        # colours no longer get finer.
         finer = through(hidden, net.hidden, net.hidden)
         if finer.max() == hidden.max():
             return

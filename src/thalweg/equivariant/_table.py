@@ -60,8 +60,8 @@ def table_of(source: Action, target: Action) -> Table:
     if (size := source.size * target.size) > MOST_PAIRS:
         raise InputError(
             f"A layer from {source.size:,} to {target.size:,} points has {size:,} pairs, and at "
-            f"most {MOST_PAIRS:,} are tabled. Only Action.symmetric(n) and its powers up to 2 need "
-            "no table; for a graph, put the nodes' features on the diagonal."
+            f"most {MOST_PAIRS:,} fit in its table of orbits. Only Action.symmetric(n) and its "
+            "powers up to 2 need no table; for a graph, put the nodes' features on the diagonal."
         )
     moves = (
         (down[:, None] * source.size + across).ravel()

@@ -61,7 +61,7 @@ class Tuples:
         return np.array([outputs.count(one) for one in outputs])
 
     def shares(self) -> np.ndarray:
-        """Return whole numbers (terms, orbits): how often a term's mean is in an orbit's sum."""
+        """Return integers (terms, orbits): how often a term's mean is in an orbit's sum."""
         terms = [
             write + read
             for reads, writes in zip(_READ[self.reads], _WRITE[self.writes], strict=True)
@@ -121,7 +121,7 @@ class TupleMixer(Indexed):
         """Do the same for each input's own nodes, which ``mask`` (batch, any n) marks."""
         n, wide = mask.shape[1], torch.promote_types(weight.dtype, torch.float32)
         shares, indices = _at_size(self.tuples, n)
-        # Left to choose from, for a tuple's first index, its second and so on.
+        # The number of nodes that remain for a tuple's first index, its second, and so on.
         left = (
             (mask.sum(1, keepdim=True) - torch.arange(4, device=mask.device)).clamp(min=0).to(wide)
         )
@@ -177,7 +177,8 @@ class TupleMixer(Indexed):
         listed = zip(_READ[self.tuples.reads], _WRITE[self.tuples.writes], strict=True)
         shapes = [(len(reads), len(writes)) for reads, writes in listed if reads and writes]
         if len(shapes) == len(weight):
-            # One term to each, as between sets, where every further view would show in the time.
+            # Each feature has one term, as between sets. Further views would cost measurable time
+            # there.
             return list(terms.unbind(-3))
         parts = terms.split([reads * writes for reads, writes in shapes], dim=-3)
         return [

@@ -1,4 +1,4 @@
-"""How often an answer would be the nearest neighbour in the clean data."""
+"""The estimate of recall: how often an answer is the nearest neighbour in the clean data."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ _DRAWS, _BLOCK = 4, 2**22
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Whether the answers can be trusted.
+    """An estimate of how reliable the returned neighbours are.
 
     Attributes:
         expected_recall: The chance that the first answer is the clean nearest neighbour.
@@ -35,7 +35,7 @@ class Diagnosis:
 
 @dataclass(frozen=True)
 class Posterior:
-    """Plausible clean data, given codes that were faded by ``gains``, in the codes' unit."""
+    """Samples plausible clean data from codes that were shrunk by ``gains``, in the codes' unit."""
 
     spikes: Spikes
     gains: np.ndarray

@@ -26,24 +26,24 @@ _STORED_PROBES, _QUERY_PROBES = 500, 2000
 class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, VersionedEstimator):
     """Finds the nearest neighbours of the clean data, given noisy data.
 
-    It reads the noise level and the rank off the spectrum, and searches by Euclidean distance
-    between ``g * V (x - mean)``, where ``V`` are the leading directions and ``g`` fades the weak
-    ones. The noise must be independent and of equal size in all columns.
+    It estimates the noise level and the rank from the spectrum, and searches by Euclidean distance
+    between ``g * V (x - mean)``, where ``V`` are the principal directions and ``g`` shrinks the
+    weak ones. The noise must be independent and of equal variance in all columns.
 
     Args:
-        n_neighbors: How many to return by default.
+        n_neighbors: The number of neighbours to return by default.
         rank: The number of directions, or ``"auto"``.
         noise: The standard deviation of the noise in one cell, or ``"auto"``.
-        method: ``"shrink"`` fades weak directions, and ``"project"`` keeps or cuts them.
+        method: ``"shrink"`` scales weak directions down, and ``"project"`` keeps or drops them.
             ``"split"`` is the paper's: each half of the rows is searched in the other's subspace.
-        backend: ``"auto"`` is the built-in search; ``"faiss"`` is FAISS's flat one.
-        batch_size: The most rows that are read at once.
-        random_state: Decides the halves, and the draws of :meth:`diagnose`.
+        backend: ``"auto"`` is the built-in exact search; ``"faiss"`` is FAISS's flat search.
+        batch_size: The maximum number of rows that are read at once.
+        random_state: Seeds the split into halves, and the draws of :meth:`diagnose`.
 
     Attributes:
-        rank_: The number of directions; that of the columns where the raw data is searched.
+        rank_: The number of directions, or the number of columns if the raw data is searched.
         noise_: The noise's standard deviation; 0 where the raw data is searched.
-        mean_: (d,).
+        mean_: The mean of the fitted rows, of shape (d,).
         n_samples_fit_: The number of stored rows.
 
     Example:
@@ -78,7 +78,7 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
         self.random_state = random_state
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Find the subspace, and store the rows' codes in it.
+        """Find the subspace, and store the rows' coordinates in it.
 
         Args:
             X: (n, d): an array, a data frame, a memmap, or anything with a shape and row slices.
@@ -96,10 +96,12 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
         if found.warning:
             warnings.warn(found.warning, stacklevel=2)
         raw = found.directions is None
-        codes = encode(rows, frame, _faded(found.directions, found.gains), found.precision(rows))
+        codes = encode(
+            rows, frame, _scaled_basis(found.directions, found.gains), found.precision(rows)
+        )
         halved = self.method == "split" and not raw
         halves = split(rows, frame, len(found.gains), seed, codes.dtype) if halved else []
-        # Nothing is kept until here, so that a fit that fails leaves the last one whole.
+        # No attribute is set until here, so that a failed fit leaves the previous one intact.
         validate_data(self, X, skip_check_array=True)
         self.n_samples_fit_, self.n_features_in_ = rows.shape
         self.rank_, self.noise_, self.mean_ = len(found.gains), found.noise * frame.unit, frame.mean
@@ -117,7 +119,7 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
         """Return the denoised coordinates, (m, rank_), to feed any Euclidean index."""
         rows = self._rows(X)
         out = np.empty((rows.shape[0], self.rank_), rows.dtype)
-        self._frame.project(rows, _faded(self._directions, self._gains), out)
+        self._frame.project(rows, _scaled_basis(self._directions, self._gains), out)
         return np.multiply(out, self._unit, out=out)
 
     def kneighbors(
@@ -126,8 +128,8 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
         """Return the distances and the indices of each query's neighbours, nearest first.
 
         Args:
-            X: (m, d). None asks for every stored row, each left out of its own list.
-            n_neighbors: How many, if not the estimator's own number.
+            X: Queries of shape (m, d). None queries every stored row, and excludes the row itself.
+            n_neighbors: The number of neighbours; by default the estimator's own.
             return_distance: False returns the indices alone.
 
         Raises:
@@ -144,7 +146,7 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
     def kneighbors_graph(
         self, X: Any = None, n_neighbors: int | None = None, mode: str = "connectivity"
     ) -> sparse.csr_matrix:
-        """Return the neighbours as an (m, n) matrix of ones, or with ``"distance"`` of those."""
+        """Return the neighbours as a sparse (m, n) matrix of ones, or of distances, by ``mode``."""
         check_choice("mode", mode, ("connectivity", "distance"))
         distances, ids = self.kneighbors(X, n_neighbors)
         values = distances.ravel() if mode == "distance" else np.ones(ids.size)
@@ -170,7 +172,7 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
             queries, answers = self._codes[own], self._search_stored(own, 1)[1]
         else:
             rows = rows.select(generator.permutation(rows.shape[0]) < _QUERY_PROBES)
-            basis = _faded(self._directions, self._gains)
+            basis = _scaled_basis(self._directions, self._gains)
             queries = encode(rows, self._frame, basis, self._codes.dtype)
             own, answers = np.full(len(queries), -1), self._search_new(rows, 1)[1]
         spikes = Spikes.of(self._observed, self._aspect)
@@ -186,7 +188,7 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
 
     def _search_new(self, rows: Rows, count: int) -> Found:
         bases: list[np.ndarray | None] = [half["basis"] for half in self._halves]
-        bases = bases or [_faded(self._directions, self._gains)]
+        bases = bases or [_scaled_basis(self._directions, self._gains)]
         queries = [encode(rows, self._frame, basis, self._codes.dtype) for basis in bases]
         return self._search(queries, count, np.full(rows.shape[0], -1))
 
@@ -255,5 +257,5 @@ class DenoisedNeighbors(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Versi
         return tags
 
 
-def _faded(directions: np.ndarray | None, gains: np.ndarray) -> np.ndarray | None:
+def _scaled_basis(directions: np.ndarray | None, gains: np.ndarray) -> np.ndarray | None:
     return None if directions is None else gains[:, None] * directions

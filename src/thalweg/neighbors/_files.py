@@ -31,7 +31,7 @@ from thalweg.neighbors._rows import NotFiniteError
 
 LOG = logging.getLogger("thalweg.neighbors")
 _PASSES, _ANSWERS, _QUERIES = 3, 2**20, 4096
-# The share of the bar that the fit has.
+# The fraction of the progress bar that fitting takes.
 _FIT = 0.3
 
 
@@ -71,17 +71,17 @@ def search_file(
     force: bool,
     on_step: Callable[[dict[str, Any]], None],
 ) -> dict[str, Any]:
-    """Write ``query,rank,neighbor,distance``, and return the model and its diagnosis.
+    """Write a CSV of ``query,rank,neighbor,distance``, and return a summary with the diagnosis.
 
     Args:
         data: A table or a .npy.
         out: The CSV to write.
-        queries: Another such file. None asks for every row, left out of its own list.
-        options: For :class:`DenoisedNeighbors`.
-        reading: What the user says of the tables.
-        encoding: Of the tables.
+        queries: Another such file. None queries every row, and excludes the row itself.
+        options: Keyword arguments for :class:`DenoisedNeighbors`.
+        reading: The user's options for parsing the tables.
+        encoding: The text encoding of the tables.
         force: Whether to replace ``out``.
-        on_step: Called with the ``stage`` and the share that is ``done``.
+        on_step: Called with the ``stage`` and the fraction that is ``done``.
     """
     paths = [Path(name).expanduser() for name in (data, queries) if name is not None]
     target = check_target(Path(out).expanduser(), force=force, inputs=paths)
@@ -154,7 +154,10 @@ def _aligned(asked: _Matrix, stored: _Matrix) -> _Matrix:
         raise InputError(f"{asked.path}: has no numbers for {listed(absent)} of {stored.path}.")
     order = [places.pop(column_name(name)) for name in stored.names]
     if places:
-        LOG.warning("%s: left out, as the data lacks them: %s.", asked.path, listed(list(places)))
+        LOG.warning(
+            "%s: these columns are left out, as the data lacks them: %s.",
+            *(asked.path, listed(list(places))),
+        )
     return replace(asked, values=asked.values[:, order])
 
 

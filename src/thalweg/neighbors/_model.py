@@ -18,12 +18,12 @@ _FLOAT32_RANGE = 2**15
 
 @dataclass(frozen=True)
 class Subspace:
-    """Where to search.
+    """The subspace in which neighbours are searched.
 
     Attributes:
         directions: (rank, d), or None for the raw centred data.
         gains: A factor on each direction.
-        noise: The deviation of the noise, in the frame's unit.
+        noise: The standard deviation of the noise, in the frame's unit.
         observed: Each direction's variance over that of the noise; None without noise.
         blank: Whether nothing stands out from the noise.
         warning: What the user should know of this choice.
@@ -37,7 +37,7 @@ class Subspace:
     warning: str = ""
 
     def precision(self, rows: Rows) -> np.dtype:
-        """Return the type of the codes: float32 only where its rounding is lost in the noise."""
+        """Return the dtype of the codes: float32 only where its rounding is lost in the noise."""
         noisy = self.observed is not None and self.observed[0] < _FLOAT32_RANGE**2
         return np.dtype(np.float32) if noisy else rows.dtype
 
@@ -69,7 +69,7 @@ def choose_subspace(
         if rank is None and matters and not is_noise_floor(values, longer, above):
             return _raw(rows, "the spectrum's tail falls more steeply than noise, as in clean data")
     else:
-        # The floor keeps a vanishing noise from overflowing what is divided by it.
+        # The lower bound keeps a division by a vanishing noise from overflowing.
         variance = max((noise / frame.unit) ** 2, 1e-100 * (noise > 0))
         found = int((values > variance * bar).sum())
     kept = rank or max(found, 1)
@@ -96,7 +96,7 @@ def _raw(rows: Rows, cause: str) -> Subspace:
 def encode(rows: Rows, frame: Frame, basis: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
     """Return the rows' codes, in the frame's unit. A basis of None is the identity."""
     shape = (rows.shape[0], rows.shape[1] if basis is None else len(basis))
-    # Float32 queries would lose, in being centred, the digits that float64 codes are there to keep.
+    # Centring queries in float32 would lose the digits that float64 codes are meant to keep.
     rows.dtype = np.promote_types(rows.dtype, dtype)
     return frame.project(rows, basis, allocate(shape, dtype, spill=not rows.in_memory))
 

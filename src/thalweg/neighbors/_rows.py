@@ -1,4 +1,4 @@
-"""Reading a matrix a batch of rows at a time, wherever it lies."""
+"""Reading a matrix in batches of rows, from memory or from disk."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -36,7 +36,7 @@ class Rows:
         self._step = max(1, min(batch_size, widest))
 
     def batches(self, first: int = 0) -> Iterator[tuple[slice, np.ndarray]]:
-        """Yield each batch with its place. A batch may be a view of the data: never write to it."""
+        """Yield each batch with its slice. A batch may be a view of the data: never write to it."""
         for start in range(first, self.shape[0], self._step):
             place = slice(start, min(start + self._step, self.shape[0]))
             batch = self._data[place]
@@ -76,7 +76,7 @@ class NotFiniteError(InputError):
 
 
 def check_finite(place: slice, batch: np.ndarray) -> None:
-    """Refuse a batch that has NaN or infinity in it."""
+    """Raise :class:`NotFiniteError` if the batch has NaN or infinity in it."""
     if not (finite := np.isfinite(batch)).all():
         row, column = np.unravel_index(finite.argmin(), finite.shape)
         raise NotFiniteError(place.start + int(row), int(column))

@@ -1,4 +1,4 @@
-"""The search kernel: inner products that are compared where they are made, in the registers."""
+"""The search kernel, which computes inner products and compares them within CPU registers."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ from thalweg._compiled import kernel
 
 # 4 queries by 16 points fill eight 256-bit registers, and their 64 comparisons one integer.
 _HEIGHT, _WIDTH = 4, 16
-# The values in a tile of points, so that it stays in the first cache.
+# The number of values in a tile of points, chosen so that it stays in the L1 cache.
 _TILE = 2**12
 
 
 @intrinsic
-def _nominate(_: Any, panels: Any, panel: Any, queries: Any, query: Any, bounds: Any) -> Any:
+def _candidate_bits(_: Any, panels: Any, panel: Any, queries: Any, query: Any, bounds: Any) -> Any:
     """Return a bit for each of 4 queries and 16 points whose score is not above the query's bound.
 
     With ``P = panels[panel]``, of shape (r + 1, 16), query q's scores are ``q @ P[:r] + P[r]``. The
@@ -83,8 +83,9 @@ def scan(
         ids: Their indices.
     """
     rank, last = points.shape[1], best.shape[1] - 1
-    # |q|^2 + |z|^2 - 2 q.z cancels in float32, so it only nominates. With the norms lowered by its
-    # worst rounding error it never exceeds the true distance, and no neighbour can be missed.
+    # |q|^2 + |z|^2 - 2 q.z cancels in float32, so it only selects candidates. With the norms
+    # lowered by its worst rounding error it never exceeds the true distance, and no neighbour can
+    # be missed.
     lower = 1 - (2 * rank + 8) * 2.0**-23
     height = -(-len(queries) // _HEIGHT) * _HEIGHT
     doubled, own = np.zeros((height, rank), np.float32), np.zeros(len(queries))
@@ -105,7 +106,7 @@ def scan(
             panels[j // _WIDTH, rank, j % _WIDTH] = lower * norm
         for top in range(0, height, _HEIGHT):
             for panel in range(-(-size // _WIDTH)):
-                bits = _nominate(panels, panel, doubled, top, bounds)
+                bits = _candidate_bits(panels, panel, doubled, top, bounds)
                 while bits:
                     bit = trailing_zeros(bits)
                     bits &= bits - 1

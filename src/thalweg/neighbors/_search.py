@@ -10,11 +10,11 @@ import threadpoolctl
 from thalweg._checks import import_extra
 from thalweg.neighbors._scan import scan
 
-# The queries that share one walk over the points, and the fewest that are worth a thread.
+# The number of queries that share one pass over the points, and the fewest that justify a thread.
 _GROUP, _FEWEST = 1024, 64
-# The values that one call of the kernel walks over. Ctrl-C is heard between calls.
+# The number of values that one call of the kernel scans. Ctrl-C is handled between calls.
 _SLAB = 2**21
-# The points that are looked at for copies.
+# The number of points that are sampled to detect duplicates.
 _SAMPLE = 256
 
 Found = tuple[np.ndarray, np.ndarray]
@@ -37,7 +37,7 @@ def nearest(points: np.ndarray, queries: np.ndarray, count: int, skip: np.ndarra
 
 
 def _without_spare_copies(points: np.ndarray, most: int) -> np.ndarray | None:
-    """Return the rows among the first ``most`` of their copies, or None if copies are few.
+    """Return the rows that keep up to ``most`` copies of each point; None if duplicates are few.
 
     The kernel must measure every tie exactly, which is slow, and a later copy can never win one.
     """
@@ -86,7 +86,7 @@ def _threads() -> int:
 
 
 def import_faiss() -> ModuleType:
-    """Return FAISS, or say how to install it."""
+    """Import FAISS, or raise an error that says how to install it."""
     return import_extra("faiss", extra="faiss", purpose='backend="faiss"')
 
 

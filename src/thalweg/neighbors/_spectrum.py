@@ -52,8 +52,8 @@ def is_noise_floor(values: np.ndarray, longer: int, rank: int) -> bool:
 def threshold(freedom: int, columns: int, *, shrink: bool) -> float:
     """Return the eigenvalue, in units of the noise variance, above which a component is kept.
 
-    A component that is faded is worth keeping from the 99% edge of pure noise. One that is kept
-    whole must pass Gavish and Donoho's higher bar.
+    With shrinkage, a component is kept from the 99% quantile of the largest eigenvalue of pure
+    noise. Without it, the component must pass Gavish and Donoho's higher threshold.
     """
     if shrink:
         edge = math.sqrt(freedom) + math.sqrt(columns)
@@ -108,7 +108,7 @@ class Spikes:
 
     @property
     def gains(self) -> np.ndarray:
-        """The root of the Wiener gain, which fades a weak component and does not cut it."""
+        """The root of the Wiener gain, which shrinks a weak component without dropping it."""
         return np.sqrt(self.signal * self.direction / (self.signal * self.direction + 1))
 
     def stored_point(self) -> tuple[np.ndarray, np.ndarray]:

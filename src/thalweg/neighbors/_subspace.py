@@ -32,7 +32,7 @@ class Frame:
 
     def project(self, rows: Rows, basis: np.ndarray | None, out: np.ndarray) -> np.ndarray:
         """Fill ``out`` with ``basis (x - mean) / unit`` for each row. None is the identity."""
-        # What rounding the mean to the rows' precision left, so that all precisions agree.
+        # Correct for the error of rounding the mean to the rows' dtype, so that all dtypes agree.
         rest = (self.mean - self.mean.astype(rows.dtype)) / self.unit
         rest = (rest if basis is None else basis @ rest).astype(rows.dtype)
         onto = None if basis is None else basis.T.astype(rows.dtype)

@@ -1,4 +1,7 @@
-"""Calling a proposer under a cap: reserve the worst case, call, settle; several calls at once."""
+"""Concurrent calls to a proposer under a spending cap.
+
+Each call reserves its worst-case cost first, and its actual cost then replaces the reservation.
+"""
 
 import contextlib
 import dataclasses
@@ -19,12 +22,13 @@ Proposer = Callable[[Request], str | Reply]
 # The seconds before each retry, unless the server names its own.
 PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0)
 _LONGEST_PAUSE = 120.0
-# Replies in a row that were paid for or cut off and hold no program, after which buying stops.
+# The search stops after this many consecutive replies that were billed or cut off and hold no
+# program.
 MOST_WASTED = 5
 
 
 class Buyer:
-    """Buys replies into a history, in the order of their ids.
+    """Requests replies from a proposer in the order of their ids, and records them in a history.
 
     A call that does not fit under the cap waits for those in flight to settle, so the cap stops a
     search at the same request whatever the concurrency. With a priced proposer, no other call
@@ -41,20 +45,20 @@ class Buyer:
         self._cap = None if cap is None else money(cap)
         self._state, self._turn = threading.Condition(), threading.Lock()
         self._queue: deque[tuple[int, Request]] = deque()
-        self._flying: dict[int, Fraction] = {}
+        self._in_flight: dict[int, Fraction] = {}
         self._threads, self.stop_reason = 0, "spend"
         self._wasted: list[Reply] = []
-        # Whether a request has pictures, for each kind that may go beside others.
+        # Whether a request has pictures, for each kind of request that may run concurrently.
         self._tried = set() if hasattr(proposer, "max_cost") else {False, True}
         self._error: BaseException | None = None
-        # Each goes further: no new request, no retry either, and nothing more into the journal.
+        # Three stages of stopping: no new requests, then no retries, then no writes to the journal.
         self._exhausted = self._halted = self._abandoned = False
 
     def __enter__(self) -> "Buyer":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Wait for the replies that are paid for, unless the user wants out; raise any error."""
+        """Wait for the calls in flight, unless the user interrupted, and raise any error."""
         try:
             self._halt()
             if kind is None or issubclass(kind, Exception):
@@ -68,16 +72,16 @@ class Buyer:
 
     @property
     def settled(self) -> float:
-        """What is spent, without the reservations of the calls in flight."""
+        """The amount spent, without the reservations of the calls in flight."""
         with self._state:
-            return float(self._history.spent - sum(self._flying.values()))
+            return float(self._history.spent - sum(self._in_flight.values()))
 
     def order(self, requests: dict[int, Request]) -> None:
-        """Begin to buy some replies, once those of the last order have come."""
+        """Start requesting these replies, once the previous requests have finished."""
         with self._state:
             self._state.wait_for(lambda: not self._threads)
             self._queue += requests.items()
-            for _ in range(min(self._concurrency, len(requests)) * (self._concurrency > 1)):
+            for _ in range(min(self._concurrency, len(requests)) if self._concurrency > 1 else 0):
                 # A daemon, so that Ctrl-C need not wait for a slow server.
                 threading.Thread(target=self._work, daemon=True).start()
                 self._threads += 1
@@ -128,12 +132,12 @@ class Buyer:
                     if was_free(error) and not self._abandoned:
                         self._history.release(call, id)
                 if tries >= retries(error):
-                    # Before the call lands, or one that waits for its room would start.
+                    # Halt before this call ends, or a call that waits for its budget would start.
                     self._fail(error)
                     return False
                 failure = error
             finally:
-                self._land(call)
+                self._end_call(call)
             self._pause(failure, PAUSES[tries])
             tries += 1
             call = self._reserve(id, request, worst, retry=True)
@@ -155,9 +159,9 @@ class Buyer:
             while not self._halted and (retry or not self._exhausted):
                 if self._cap is None or self._history.spent + money(worst) <= self._cap:
                     call = self._history.reserve(id, request.operator, worst)
-                    self._flying[call] = money(worst)
+                    self._in_flight[call] = money(worst)
                     return call
-                if not self._flying:
+                if not self._in_flight:
                     if not self._exhausted:
                         LOG.warning(
                             "Stopping at the cap: the next call could cost %.4g, and %.4g is left. "
@@ -178,12 +182,12 @@ class Buyer:
                 LOG.warning(
                     "Stopping: a call was billed %g, above the %g reserved as its worst case, so "
                     "the cap cannot be kept. Raise --image-tokens, and check that the server "
-                    "obeys the limit on tokens.",
+                    "obeys the token limit.",
                     *(reply.cost, worst),
                 )
                 self._halt()
             self._count_waste(reply)
-            self._land(call)
+            self._end_call(call)
 
     def _count_waste(self, reply: Reply) -> None:
         if not reply.cut_off and find_code(reply.text):
@@ -193,16 +197,16 @@ class Buyer:
         if len(self._wasted) >= MOST_WASTED and not self._halted:
             LOG.warning(
                 "Stopping: %d replies in a row had no program, and %d of them were cut off. A "
-                "reasoning model can spend a whole reply on thought: raise --max-tokens, lower "
-                "--reasoning-effort, or try another model. The same command carries on.",
+                "reasoning model can spend a whole reply on reasoning: raise --max-tokens, lower "
+                "--reasoning-effort, or try another model. The same command resumes the search.",
                 *(len(self._wasted), sum(one.cut_off for one in self._wasted)),
             )
             self.stop_reason = "no_code"
             self._halt()
 
-    def _land(self, call: int) -> None:
+    def _end_call(self, call: int) -> None:
         with self._state:
-            self._flying.pop(call, None)
+            self._in_flight.pop(call, None)
             self._state.notify_all()
 
     def _halt(self) -> None:
@@ -214,7 +218,7 @@ class Buyer:
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
             if (asked := float(error.response.headers["retry-after"])) >= 0:
                 seconds = min(asked, _LONGEST_PAUSE)
-        # Not the error's text, which may quote a key.
+        # The error's text is not logged, since it may quote an API key.
         cause = status_of(error) or "no connection"
         LOG.info("A call failed (%s). Trying again in %g s.", cause, seconds)
         with self._state:
@@ -222,7 +226,7 @@ class Buyer:
 
 
 def _as_reply(answer: object, worst: float) -> Reply:
-    # Bare text comes with no bill, so it costs its reservation.
+    # Plain text reports no cost, so it is charged its reservation.
     reply = Reply(answer, cost=worst) if isinstance(answer, str) else answer
     if not isinstance(reply, Reply):
         raise InputError(f"A proposer must return text or a Reply, got {type(answer).__name__}.")

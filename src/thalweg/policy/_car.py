@@ -12,7 +12,7 @@ from thalweg.policy._replay import retrace
 from thalweg.policy._task import Episode, Task, make_registered
 
 NAME, STEPS = "CarRacing-v3", 1200
-# Run folders know their task by its description and its start, so neither text may change.
+# Run folders identify their task by its description and start program, so neither may change.
 _DESCRIPTION = f"""\
 Drive one lap, over as many of the track's tiles as you can within {STEPS} steps (50 a second).
 obs["image"] is a 96 x 96 x 3 uint8 view from above that turns with the car. The car is red, \

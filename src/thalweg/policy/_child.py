@@ -1,7 +1,7 @@
 """The program that runs policies. It is started as text, and imports nothing of thalweg.
 
 Each message is four bytes of length and a body. The parent sends pickles of (new programs or None,
-slots, observations), and gets JSON of [actions, faults]: it trusts nothing that comes from here.
+slots, observations), and gets JSON of [actions, faults], since it cannot trust this process.
 """
 
 import errno
@@ -103,7 +103,7 @@ def _encodable(action: Any) -> Any:
 
 def _serve(null: int, megabytes: int, packages: str) -> None:
     sys.path.append(packages)
-    # Importing is most of a child's time, and leaves no garbage worth a search.
+    # Imports take most of a child's time, and leave nothing for the garbage collector.
     gc.disable()
     import numpy  # noqa: F401
 

@@ -1,4 +1,4 @@
-"""Scoring programs: the environments step here, all in lockstep, and the policy in a child."""
+"""Scoring programs: the environments step here in lockstep, and the policy runs in a subprocess."""
 
 import contextlib
 import math
@@ -14,13 +14,13 @@ from thalweg.policy._spaces import InvalidActionError, action_reader, pack
 from thalweg.policy._task import Episode, Task, check_seeds
 from thalweg.policy._worker import LostError, Worker
 
-# The most environments that are open at once.
+# The maximum number of environments that are open at once.
 _WIDTH = 128
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """How a program did.
+    """The result of running a program on some seeds.
 
     Attributes:
         status: ``"ok"``, ``"error"``, ``"timeout"``, ``"memory"`` or ``"invalid_action"``.
@@ -54,7 +54,7 @@ class _Run:
 
 
 class Player:
-    """Scores programs in one child, which is replaced when a program takes it down."""
+    """Scores programs in one child process, which is replaced when a program crashes it."""
 
     def __init__(self, task: Task, limits: Limits) -> None:
         self._task, self._limits = task, limits
@@ -63,7 +63,7 @@ class Player:
         self._together = True
 
     def close(self) -> None:
-        """End the child."""
+        """Terminate the child process."""
         if self._worker is not None:
             self._worker.close()
             self._worker = None
@@ -78,7 +78,8 @@ class Player:
                 if len(programs) == 1:
                     return [Evaluation(lost.status, error=str(lost))]
         alone = [self.score([program], seeds)[0] for program in programs]
-        # If none is to blame, they were too much for the limits together, and will be again.
+        # If none fails alone, they exceeded the limits together, so run programs singly from now
+        # on.
         self._together &= any(one.status != "ok" for one in alone)
         return alone
 
@@ -96,7 +97,7 @@ class Player:
         return [failed.get(program) or self._judge(own) for program, own in enumerate(runs)]
 
     def _open(self, batch: list[_Run], stack: contextlib.ExitStack) -> None:
-        # Always new ones: some environments carry state over a reset.
+        # Always make new environments, since some carry state over a reset.
         for slot, run in enumerate(batch):
             run.slot, run.env = slot, self._task.make()
             stack.callback(run.env.close)
@@ -148,14 +149,14 @@ class Player:
 
 
 def check_program(code: object, task: object) -> None:
-    """Refuse anything but source text and a task."""
+    """Raise ``InputError`` unless ``code`` is a string and ``task`` is a :class:`Task`."""
     if not isinstance(code, str):
         raise InputError(f"A program is source text that defines act(obs, memory), got {code!r}.")
     check_task(task)
 
 
 def check_task(task: object) -> None:
-    """Refuse anything but a task."""
+    """Raise ``InputError`` unless ``task`` is a :class:`Task`."""
     if not isinstance(task, Task):
         raise InputError(f"task must be a Task, such as Task('CartPole-v1'), got {task!r}.")
 
@@ -163,7 +164,7 @@ def check_task(task: object) -> None:
 def evaluate(
     code: str, task: Task, *, seeds: Iterable[int] | None = None, limits: Limits | None = None
 ) -> Evaluation:
-    """Run a program in a process of its own, for one episode a seed.
+    """Run a program in a separate process, for one episode per seed.
 
     The program gets observations and returns numbers, and never holds the environment or the
     reward. Each episode has its own globals and ``memory``. A Box action is clipped. The global
@@ -192,6 +193,6 @@ def evaluate(
 
 
 def check_start(limits: Limits) -> None:
-    """Raise now, before money is spent or a file is touched, if no child can start."""
+    """Raise if no child process can start, before money is spent or a file is written."""
     with contextlib.closing(Worker(limits)) as worker:
         worker.await_start()

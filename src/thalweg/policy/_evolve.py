@@ -58,7 +58,7 @@ def evolve(
     force: bool = False,
     on_step: Progress | None = None,
 ) -> dict[str, Any]:
-    """Find a program for an environment; leave it in a folder, with a report and an animation.
+    """Search for a control program, and write it to a folder with a report and an animation.
 
     With a provider this runs :class:`Search`. Without one it runs :func:`tune`, which is not the
     paper's method. The same call again resumes. The options are those of ``thalweg evolve``.
@@ -68,31 +68,32 @@ def evolve(
         out: The run folder.
         provider: ``"openai"`` or ``"anthropic"``. Its key comes from the SDK's usual variable.
         model: The model's name.
-        price: Of a million input tokens and a million output tokens.
-        max_spend: The cap on the folder's whole cost. Any price above zero needs one.
-        base_url: Another server that speaks the provider's protocol.
-        start: A file with the program to start from. By default the task's own; for ``tune``, else
-            the linear :func:`template`.
-        proposals: The folder's total of replies; 200 by default.
-        population: The survivors, and the size of a generation.
-        concurrency: Calls in flight at once.
-        pictures: Show the model a parent's worst episode.
+        price: The price of a million input tokens and of a million output tokens.
+        max_spend: The cap on the total cost of all runs in the folder. Any price above zero needs
+            one.
+        base_url: The URL of another server that implements the provider's API.
+        start: A file with the program to start from. By default it is the task's own. If the task
+            has none, ``tune`` starts from the linear :func:`template`.
+        proposals: The total number of model replies in the folder; 200 by default.
+        population: The number of programs that survive, which is also the size of a generation.
+        concurrency: The maximum number of concurrent model calls.
+        pictures: Whether to show the model a picture of a parent's worst episode.
         max_tokens: The longest reply, reasoning included. By default 25,000, or less if the model
             cannot write that many.
         reasoning_effort: How much a reasoning model thinks, such as ``"low"``.
-        image_tokens: The most that a picture can count as.
-        episodes: For ``tune``, the folder's total; 2,000 by default.
+        image_tokens: An upper bound on the tokens that one picture is billed as.
+        episodes: For ``tune``, the total number of episodes in the folder; 2,000 by default.
         target: For ``tune``, the training score at which to stop.
         description: What the model is told of the task.
-        plain: Take one of the paper's ids as any other, scored by mean return.
-        max_steps: The length at which an episode is cut.
+        plain: Treat one of the paper's ids like any other environment, scored by mean return.
+        max_steps: The number of steps after which an episode is truncated.
         train_seeds: The number of training seeds, from 0.
         test_seeds: The number of test seeds, from 10,000.
-        limits: For each evaluation; by default the sandbox.
-        seed: The source of the search's random numbers.
-        encoding: That of ``start``.
+        limits: The resource limits of each evaluation; by default ``Limits()``, in the sandbox.
+        seed: The random seed of the search.
+        encoding: The text encoding of ``start``.
         force: Delete an earlier run in ``out``, with its record of what was spent.
-        on_step: Called with the share ``done``, the ``count`` and ``total`` of proposals or
+        on_step: Called with the fraction ``done``, the ``count`` and ``total`` of proposals or
             episodes, their ``unit``, the ``best`` training score, ``spent`` and ``max_spend``.
 
     Returns:
@@ -142,7 +143,7 @@ def evolve(
 
 @contextlib.contextmanager
 def _held(folder: RunFolder, source: Path | None) -> Iterator[None]:
-    """Hold the folder for the whole job, once it is clear that the results have room in it."""
+    """Lock the folder for the whole job, and check that no result would replace a user's file."""
     if source is not None:
         folder.keep_as_private_as(source)
     with folder.held():
@@ -174,7 +175,7 @@ def _tune(
 ) -> dict[str, Any]:
     rounds = tune_in(folder, code, limits, episodes, seed, target)
     with contextlib.closing(rounds):
-        advance = _advancer(folder, report, unit="episodes", total=episodes)
+        advance = _progress_reporter(folder, report, unit="episodes", total=episodes)
         for used in rounds:
             best = advance(used)
         advance(used, done=1.0)
@@ -186,7 +187,7 @@ def _search(
     search: Search, proposals: int, cap: float | None, limits: Limits, report: Progress
 ) -> dict[str, Any]:
     folder, history = search._folder, search._folder.history
-    advance = _advancer(folder, report, unit="proposals", total=proposals, max_spend=cap)
+    advance = _progress_reporter(folder, report, unit="proposals", total=proposals, max_spend=cap)
 
     def step(_: object = None, **last: float) -> int:
         count = sum(one.operator != "initial" for one in history.candidates.values())
@@ -200,7 +201,9 @@ def _search(
     return finish(folder, limits, effort | {"max_spend": cap})
 
 
-def _advancer(folder: RunFolder, report: Progress, **fixed: Any) -> Callable[..., float | None]:
+def _progress_reporter(
+    folder: RunFolder, report: Progress, **fixed: Any
+) -> Callable[..., float | None]:
     """Return the function that reports progress, and keeps ``policy.py`` the best so far."""
     written = ends(folder)[1]
 

@@ -40,7 +40,10 @@ _WITH_SPEED = (
 
 
 def standalone(code: str, task: Task, remarks: list[str]) -> bytes:
-    """Return the file of a program for an id or a ready task, under some lines of comment."""
+    """Return a runnable file of a program, for a Gymnasium id or a built-in task.
+
+    ``remarks`` become comments at its top.
+    """
     ready = not isinstance(task.env, str)
     idles = ready and task.name == _lander.NAME
     play = _PLAY.format(
@@ -50,7 +53,7 @@ def standalone(code: str, task: Task, remarks: list[str]) -> bytes:
         prelude="        obs, *_ = env.step(0)  # The task's unscored first step.\n"
         if idles
         else "",
-        observe=_WITH_SPEED * (ready and task.name == _car.NAME),
+        observe=_WITH_SPEED if ready and task.name == _car.NAME else "",
         convert=_conversion(task.action_space, "action", "space"),
     )
     remarks = [*remarks, "Read it before you run it. To see it play: python policy.py --watch"]

@@ -66,12 +66,12 @@ def is_lost_connection(error: BaseException) -> bool:
 
 
 def refuses_limit_name(error: BaseException) -> bool:
-    """Whether the server does not know the limit on tokens by the name that it was sent under."""
+    """Whether the server does not know the token limit's parameter by the name that was sent."""
     return _says(error, _LIMIT) and _says(error, _UNKNOWN)
 
 
 def refuses_limit_size(error: BaseException) -> bool:
-    """Whether the limit on tokens is more than the model can write, or than its context holds."""
+    """Whether the token limit is more than the model can write, or than its context holds."""
     return (_says(error, _LIMIT) and _says(error, _TOO_LARGE)) or _says(error, "context length")
 
 

@@ -35,7 +35,7 @@ def picture_name(id: int) -> str:
 
 
 def check_journal(path: Path) -> None:
-    """Refuse whatever has the journal's name and is not the journal of a search or a tuning."""
+    """Raise ``InputError`` unless the file is the journal of a search or a tuning run."""
     header = None
     if _is_plain_file(path):
         with storage_errors(path), path.open("rb") as file:
@@ -49,7 +49,7 @@ def check_journal(path: Path) -> None:
 
 
 class OwnFiles:
-    """Writes and deletes in a locked folder, by a list of each file's name and digest.
+    """Writes and deletes files in a locked folder, tracking each file's name and SHA-256 digest.
 
     A digest is listed before its file is written, so a kill cannot leave an unlisted file of ours.
     A folder that has a journal and no list gets one, of the files that the journal accounts for.
@@ -69,7 +69,7 @@ class OwnFiles:
                 raise InputError(f"{path / name}: is not a folder. Move it, or give another --out.")
         if os.path.lexists(path / LIST):
             if not _is_plain_file(path / LIST):
-                raise _stranger(path / LIST)
+                raise _foreign_file_error(path / LIST)
             entries = self._opened().entries.values()
             self._listed = {(str(one.get("name")), str(one.get("sha256"))) for one in entries}
         elif os.path.lexists(path / JOURNAL):
@@ -82,7 +82,7 @@ class OwnFiles:
         return [name for name in names if os.path.lexists(self._path / name)]
 
     def check(self, names: Iterable[str]) -> None:
-        """Refuse unless each of these files is absent, or is as we wrote it."""
+        """Raise ``InputError`` unless each of these files is absent, or is as this run wrote it."""
         for name in names:
             self.read(name)
 
@@ -91,11 +91,11 @@ class OwnFiles:
         if not os.path.lexists(self._path / name):
             return None
         if (content := self._content(name)) is None or (name, _digest(content)) not in self._listed:
-            raise _stranger(self._path / name)
+            raise _foreign_file_error(self._path / name)
         return content
 
     def write(self, name: str, content: bytes) -> None:
-        """Write a file atomically, unless somebody else's is in its place."""
+        """Write a file atomically. Raise if a file that this run did not write has the name."""
         if self.read(name) == content:
             return
         path, journal = self._path / name, self._opened()
@@ -108,7 +108,10 @@ class OwnFiles:
             file.write(content)
 
     def remove(self, *names: str) -> None:
-        """Delete some of our files; none, if one of them is not ours."""
+        """Delete files that this run wrote.
+
+        If it did not write one of them, raise and delete none.
+        """
         self.check(names)
         self._opened()
         self._unlink(names)
@@ -185,7 +188,7 @@ def narrow(file: Path | int, allowed: int) -> None:
         os.chmod(file, mode & (allowed | 0o700))  # noqa: PTH101
 
 
-def _stranger(path: Path) -> InputError:
+def _foreign_file_error(path: Path) -> InputError:
     return InputError(
         f"{path}: was not written by this run, or was changed since. It is left alone, also with "
         "--force. Move it, or give another folder."

@@ -1,4 +1,4 @@
-"""The run folder: whose it is, who may write to it, and the files that follow from its journal."""
+"""The run folder: its task, its lock, and the files that are derived from its journal."""
 
 import contextlib
 import dataclasses
@@ -33,14 +33,17 @@ from thalweg.policy._task import Episode, Task
 
 
 def check_apart(folder: str | os.PathLike[str], source: Path) -> None:
-    """Refuse an input that a run in the folder would write over."""
+    """Raise ``InputError`` if a run in the folder would overwrite this input file."""
     places = (Path(folder, name).expanduser() for name in (JOURNAL, *RESULTS, *SUBFOLDERS))
     if any(Path(os.path.realpath(source)).is_relative_to(os.path.realpath(one)) for one in places):
         raise InputError(f"{source}: would be written over. Give --out another folder.")
 
 
 def _fixed(name: str, value: Any) -> Any:
-    """Return the part of a setting that a run must keep. Pictures may come and go with a model."""
+    """Return the part of a setting that may not change on resume.
+
+    Pictures may be switched on or off.
+    """
     if name == "operators" and isinstance(value, list):
         return [str(operator).removesuffix("_m") for operator in value]
     return value
@@ -77,7 +80,7 @@ class RunFolder:
         return os.path.lexists(self.path / JOURNAL)
 
     def keep_as_private_as(self, source: Path) -> None:
-        """Let nobody read the run's files who may not read an input that they quote."""
+        """Make the run's files no more readable than an input file that they quote."""
         readers = source.stat().st_mode & 0o044
         self._modes[JOURNAL] = self._modes.get(JOURNAL, 0o777) & (readers | readers >> 1)
 
@@ -118,7 +121,7 @@ class RunFolder:
         return OwnFiles(self.path, self._modes)
 
     def check_free(self, results: Iterable[str]) -> None:
-        """Refuse, before any work, if another's file is where the run may yet write."""
+        """Raise before any work if a file that this run did not write has a name that it needs."""
         written = set(map(program_name, self.history.candidates))
         self.files.check(name for name in self.files.present(results) if name not in written)
 
@@ -140,7 +143,7 @@ class RunFolder:
         return None if same else "a task whose environment or score answers differently"
 
     def record(self, candidate: Candidate, marks: dict[str, str], worst: Episode | None) -> None:
-        """Keep a candidate. ``worst`` is for its picture."""
+        """Save a candidate. ``worst`` is its worst episode, from which its picture is drawn."""
         if candidate.code:
             text = candidate.code.encode(errors="backslashreplace")
             self.files.write(program_name(candidate.id), text)

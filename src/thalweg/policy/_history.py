@@ -1,4 +1,4 @@
-"""What a run's journal says: its calls and their cost, its replies, candidates and scores."""
+"""The state in a run's journal: its calls and their cost, its replies, candidates and scores."""
 
 import dataclasses
 import json
@@ -16,7 +16,7 @@ from thalweg.policy._task import Episode
 
 
 def money(amount: float) -> Fraction:
-    """Return an amount as its decimal digits say, so that sums are exact in any order."""
+    """Return an amount as an exact decimal fraction, so that sums are exact in any order."""
     return Fraction(repr(float(amount)))
 
 
@@ -25,12 +25,12 @@ class History:
 
     Attributes:
         candidates: By id.
-        replies: By the id of the candidate that each was bought for.
+        replies: By the id of the candidate that each was requested for.
         marks: For a candidate, the digests of its syntax ``tree`` and of its ``behaviour``.
         worst: The worst episode of each candidate that entered the population, as JSON has it.
         tests: The held-out evaluations by id, without their episodes.
         rounds: The scores of a tuning's batches, by a digest of their programs and seeds.
-        spent: All bills, and the reservation of each call that has none.
+        spent: The cost of all billed calls, plus the reservation of each unbilled one.
         unbilled: The reservations of those calls, by call.
         operators: By id, the operator of the last request that was sent for it.
     """
@@ -66,7 +66,7 @@ class History:
         return [self.candidates[one] for one in sorted(found)]
 
     def reserve(self, id: int, operator: str, cost: float) -> int:
-        """Put a call's worst case on the disk, and return the call's number."""
+        """Journal a call's worst-case cost, and return the call's number."""
         with self._lock:
             call = self._calls
             self._add(event="reserve", call=call, id=id, operator=operator, cost=cost)
@@ -77,21 +77,21 @@ class History:
         self._add(event="reserve", call=call, id=id, cost=0.0)
 
     def settle(self, call: int, id: int, reply: Reply) -> None:
-        """Put a reply on the disk, and count its bill in place of the reservation."""
+        """Journal a reply, and count its actual cost in place of the reservation."""
         details = {"cost": float(reply.cost), "text": reply.text, "cut_off": bool(reply.cut_off)}
         self._add(event="reply", call=call, id=id, **details)
 
     def add(self, candidate: Candidate, marks: dict[str, str], worst: Episode | None) -> None:
-        """Put a candidate on the disk."""
+        """Write a candidate to the journal."""
         episode = worst and json.loads(to_json(plain(vars(worst))))
         self._add(event="candidate", **dataclasses.asdict(candidate), marks=marks, worst=episode)
 
     def add_test(self, id: int, result: Evaluation) -> None:
-        """Put a held-out score on the disk."""
+        """Write a held-out score to the journal."""
         self._add(event="test", id=id, status=result.status, score=result.score, error=result.error)
 
     def add_round(self, key: str, scores: list[float | None]) -> None:
-        """Put the scores of a tuning's batch on the disk."""
+        """Write the scores of one round of tuning to the journal."""
         self._add(event="round", key=key, scores=scores)
 
     def _add(self, **entry: Any) -> None:
@@ -116,7 +116,7 @@ class History:
             case {"event": "candidate", "id": int(id)} if id >= 0:
                 self.candidates[id] = _candidate(entry)
                 self.marks[id] = dict(entry["marks"])
-                # Of an earlier program with this id, whose lines were deleted.
+                # Drop the test score of an earlier program with this id, whose lines were deleted.
                 self.tests.pop(id, None)
                 if entry["worst"] is not None:
                     self.worst[id] = _episode(entry["worst"])

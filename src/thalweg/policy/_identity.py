@@ -1,4 +1,4 @@
-"""Telling the task of a run folder from another."""
+"""Fingerprints of a task, to detect that a run folder belongs to another task."""
 
 import contextlib
 import copy
@@ -28,7 +28,7 @@ def describe(task: Task) -> dict[str, Any]:
 
 
 def take_probe(task: Task) -> dict[str, Any] | None:
-    """Return a few random actions, and what the task makes of them; None if that varies.
+    """Return a few random actions and the task's response to them; None if that is random.
 
     A function's name says nothing of its body, so only this shows a changed environment or score.
     """
@@ -36,7 +36,7 @@ def take_probe(task: Task) -> dict[str, Any] | None:
     space.seed(0)
     actions = json.loads(to_json([plain(space.sample()) for _ in range(_STEPS)]))
     once, again = _response(task, actions), _response(task, actions)
-    # Exactly equal, or slight noise could pass today and lock the folder tomorrow.
+    # Require exact equality, or slight noise could pass now and prevent resuming later.
     return {"actions": actions, "response": once} if once and once == again else None
 
 

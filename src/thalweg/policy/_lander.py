@@ -12,7 +12,7 @@ TRAIN_SEEDS = (
     6, 9, 17, 29, 57, 44, 18, 69, 26, 68, 65, 23, 51, 93, 16, 87, 92, 90, 22, 73, 60, 10, 19, 97,
     11, 14, 99, 98, 8, 28, 43, 56, 89, 15, 74,
 )  # fmt: skip
-# Run folders know their task by its description and its start, so neither text may change.
+# Run folders identify their task by its description and start program, so neither may change.
 _DESCRIPTION = f"""\
 Land on the pad between the two flags, at (0, 0), upright and gently, and come to rest within \
 {STEPS} steps. Fire the engines in as few steps as you can.

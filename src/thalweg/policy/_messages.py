@@ -1,4 +1,4 @@
-"""What a proposer is asked, what it answers, and what becomes of the answer."""
+"""The requests and replies of a proposer, and the candidate programs parsed from the replies."""
 
 import re
 import textwrap
@@ -17,13 +17,13 @@ class Candidate:
     """One program of a search.
 
     Attributes:
-        id: Its place in the search, from 0.
-        operator: How it was asked for; ``"initial"`` for one that was given.
+        id: Its index in the search, from 0.
+        operator: The operator that requested it; ``"initial"`` for one that was given.
         parents: The ids of the programs that the proposer was shown.
         code: The source text; empty if the reply had none.
         thought: The proposer's idea; empty if it stated none.
         status: An evaluation's status, or ``"no_code"`` or ``"duplicate"``.
-        score: On the training seeds; None unless the status is ``"ok"``.
+        score: Its score on the training seeds; None unless the status is ``"ok"``.
         error: Why it has no score.
     """
 
@@ -39,7 +39,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Request:
-    """A question to a proposer.
+    """A request to a proposer for a new program.
 
     Attributes:
         operator: ``"init"``, or one of the search's operators.
@@ -64,7 +64,7 @@ class Reply:
         text: Its last fenced block that defines ``act`` is the program, and ``<idea>...</idea>``
             the idea.
         cost: What it cost, in the unit of ``max_spend``.
-        cut_off: The model was stopped before its end, so no program in it is taken.
+        cut_off: Whether the reply was truncated. No program is taken from a truncated reply.
 
     Raises:
         ValueError: If the text is not a string, or the cost is negative or not finite.

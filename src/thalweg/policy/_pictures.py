@@ -14,11 +14,12 @@ from thalweg.policy._task import Episode, Task, gymnasium
 
 FRAMES = 12
 _PNG = b"\x89PNG\r\n\x1a\n"
-# Models are billed by the area, and see no more in a larger picture.
+# Models bill by image area, and see no more detail in a larger picture.
 _NARROWEST, _WIDEST = 480, 768
 _COLUMNS, _LINE = 4, 19
 _MOST_CURVES = 8
-# The camera moves if one interval changes this share of the pixels, or of the columns.
+# The camera counts as moving if this fraction of the pixels, or of the columns, changes between
+# frames.
 _PIXELS, _SWEPT = 0.2, 0.7
 
 
@@ -47,7 +48,7 @@ def _frames(env: Any, episode: Episode) -> bytes:
 
 
 def facts(episode: Episode, total: str = "return {:.4g}") -> str:
-    """Return a caption that judges nothing: a terminated episode may be a crash.
+    """Return a neutral caption for an episode, since a terminated episode may be a crash.
 
     Example:
         >>> facts(Episode(3, [0, 0], [-200.0, -15.0], terminated=True))

@@ -1,4 +1,4 @@
-"""The operators, and the words in which each is put to a model."""
+"""The search's operators, and the prompt that each sends to the model."""
 
 import re
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _ANSWER = (
 
 
 class Operator(NamedTuple):
-    """How many parents it shows, whether with a picture, and what it asks."""
+    """An operator's number of parents, whether it shows a picture, and its instruction."""
 
     parents: int
     picture: bool
@@ -48,7 +48,7 @@ OPERATORS = {
 
 
 def prompt(task: Task, operator: str, parents: Sequence[Candidate]) -> str:
-    """Return a request's text. It has no scores, which only select."""
+    """Return a request's prompt. It shows no scores, which are used only for selection."""
     parts = [
         f"Write a short, readable Python program that controls the environment {task.name}.",
         task.description or _manual(task),
@@ -67,5 +67,5 @@ def prompt(task: Task, operator: str, parents: Sequence[Candidate]) -> str:
 
 
 def _manual(task: Task) -> str:
-    """Return the environment's own documentation, up to the part that is for its installers."""
+    """Return the environment's docstring, up to its sections on arguments and version history."""
     return re.split(r"#+ *(?:Arguments|Version History)", task._manual)[0][:_LONGEST_MANUAL].strip()

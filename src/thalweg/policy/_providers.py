@@ -24,10 +24,10 @@ from thalweg.policy._history import money
 from thalweg.policy._messages import Reply, Request
 from thalweg.policy._task import LOG
 
-# What OpenAI advises to leave for a reasoning model's thought and answer together.
+# OpenAI's recommended budget for a reasoning model's reasoning and answer together.
 DEFAULT_MAX_TOKENS, _FEWEST_TOKENS = 25000, 1000
 _LIMIT_NAMES = ("max_tokens", "max_completion_tokens")
-# Tokens for the roles and marks around a message.
+# The tokens of the chat template around a message.
 _FRAME = 64
 _OF_THE_CALL = ("timeout", "extra_headers", "extra_query")
 # With any of these, a call could cost more than its reservation.
@@ -37,14 +37,14 @@ _UNBOUNDED = (
 )  # fmt: skip
 # A shorter key is a placeholder for a local server, and may well be a word in a program.
 _SHORTEST_SECRET = 12
-# The SDKs' ten minutes are too few for a long reply that is not streamed.
+# The SDKs' timeout of ten minutes is too short for a long reply that is not streamed.
 _SECONDS_A_CALL, _SECONDS_TO_CONNECT = 3600.0, 5.0
-_NO_MODEL = "The server's answer is not a model's. Check the base URL."
+_NO_MODEL = "The server's response is not a model's reply. Check the base URL."
 _STREAM_STATUSES = {"overloaded_error": 529, "rate_limit_error": 429, "invalid_request_error": 400}
 
 
 class ModelProposer(ABC):
-    """What the two SDKs share: the options, the limit on tokens, the worst case and the bill."""
+    """What both providers share: the options, the token limit, and worst-case and actual cost."""
 
     _sdk: str
     _efforts: tuple[str, ...] = ("low", "medium", "high", "xhigh", "max")
@@ -73,7 +73,9 @@ class ModelProposer(ABC):
             check_choice("reasoning_effort", reasoning_effort, list(self._efforts))
         check_integer("image_tokens", image_tokens, least=0)
         if not hasattr(client, "with_options") or type(client).__name__.startswith("Async"):
-            raise InputError(f"client must be the SDK's plain client, got {type(client).__name__}.")
+            raise InputError(
+                f"client must be the SDK's synchronous client, got {type(client).__name__}."
+            )
         self._body = dict(options or {})
         self._call = {name: self._body.pop(name) for name in _OF_THE_CALL if name in self._body}
         for name, value in self._body.items():
@@ -84,21 +86,21 @@ class ModelProposer(ABC):
         self._limit_name = _LIMIT_NAMES[0]
         self.model, self.price, self.reasoning_effort = model, tuple(price), reasoning_effort
         self.max_tokens, self.image_tokens = int(max_tokens), int(image_tokens)
-        # The SDK's own retries would be calls that nobody reserved for.
+        # The SDK's own retries would be calls with no cost reserved under the cap.
         self._client = client.with_options(max_retries=0)
 
     def __call__(self, request: Request) -> Reply:
-        """Buy one reply. A request that is refused for its limit on tokens is mended and resent."""
+        """Request one reply. If the server rejects the token limit, adjust it and resend."""
         while True:
             name, limit = self._limit_name, self.max_tokens
             try:
                 return self._ask(request, {name: limit})
             except json.JSONDecodeError as error:
-                raise CallError("The server's answer breaks off", 502, started=True) from error
+                raise CallError("The server's response is incomplete", 502, started=True) from error
             except (sys.modules[self._sdk].APIError, CallError) as error:
                 if getattr(error, "started", False):
                     raise
-                if self._mend_limit(error, name, limit):
+                if self._adjust_limit(error, name, limit):
                     continue
                 if request.images and refuses_pictures(error):
                     hint = "that the model takes images, or add --no-pictures"
@@ -107,10 +109,10 @@ class ModelProposer(ABC):
 
     @abstractmethod
     def _ask(self, request: Request, limit: dict[str, int]) -> Reply:
-        """Make one call, with the limit on tokens under the name given."""
+        """Make one call. ``limit`` maps the token limit's parameter name to its value."""
 
-    def _mend_limit(self, error: Exception, name: str, limit: int) -> bool:
-        """Change the limit's name or size as an error asks; return whether to send again."""
+    def _adjust_limit(self, error: Exception, name: str, limit: int) -> bool:
+        """Rename or lower the token limit as an error requires; return whether to resend."""
         if self._may_shorten and refuses_limit_size(error) and limit // 2 >= _FEWEST_TOKENS:
             # Only ever lower, so that the reservations of other calls still hold.
             self.max_tokens = min(self.max_tokens, limit // 2)
@@ -145,26 +147,28 @@ class ModelProposer(ABC):
 
 
 class OpenAIProposer(ModelProposer):
-    """Asks through the chat completions of OpenAI, or of a server that speaks them.
+    """A proposer that calls the chat completions API of OpenAI, or of a compatible server.
 
-    A call's worst case is ``(bytes of text + 64 + image_tokens a picture) * input price +
+    A call's worst-case cost is ``(bytes of text + 64 + image_tokens * pictures) * input price +
     max_tokens * output price``. Its cost is the usage that the server reports, or else that worst
-    case. The SDK's retries are off, since :class:`Search` reserves for each of its own.
+    case. The SDK's retries are off, since :class:`Search` retries and reserves the cost of each.
 
-    The limit is sent as ``max_tokens``, since Ollama and llama-cpp-python silently ignore
-    ``max_completion_tokens``. It is sent under that name once a server refuses the first, as
-    OpenAI's reasoning models do.
+    The token limit is sent as ``max_tokens``, since Ollama and llama-cpp-python silently ignore
+    ``max_completion_tokens``. If a server refuses ``max_tokens``, as OpenAI's reasoning models do,
+    the limit is sent as ``max_completion_tokens`` from then on.
 
     Args:
         model: The model's name. For the operators with pictures, it must take images.
         client: An ``openai.OpenAI``. It is not changed.
-        price: Of a million input tokens and a million output tokens. The cap rests on them.
+        price: The price of a million input tokens and of a million output tokens. The spending cap
+            relies on them.
         max_tokens: The longest reply, reasoning included. By default it is 25,000, and is halved
             while the server refuses it as more than the model can write.
-        image_tokens: The most that a picture can count as.
+        image_tokens: An upper bound on the tokens that one picture is billed as.
         reasoning_effort: How much a reasoning model thinks: ``"none"``, ``"minimal"``, ``"low"``,
             ``"medium"``, ``"high"``, ``"xhigh"`` or ``"max"``. By default the model's own.
-        options: More fields of the request, such as ``{"temperature": 1}``; none is sent unasked.
+        options: Further fields of the request, such as ``{"temperature": 1}``. By default none is
+            sent.
 
     Raises:
         ValueError: If an option is out of range, or would leave a call's cost without a bound.
@@ -219,10 +223,10 @@ class OpenAIProposer(ModelProposer):
 
 
 class AnthropicProposer(ModelProposer):
-    """Asks through Anthropic's messages. ``client`` is an ``anthropic.Anthropic``.
+    """A proposer that calls Anthropic's Messages API. ``client`` is an ``anthropic.Anthropic``.
 
-    The arguments, the worst case and the bill are those of :class:`OpenAIProposer`, and
-    ``reasoning_effort`` begins at ``"low"``. Calls stream, as the SDK demands of long replies.
+    The arguments and the cost accounting are those of :class:`OpenAIProposer`, and the lowest
+    ``reasoning_effort`` is ``"low"``. Calls stream, as the SDK requires for long replies.
     """
 
     _sdk = "anthropic"
@@ -278,7 +282,7 @@ class AnthropicProposer(ModelProposer):
         if not started:
             raise InputError(_NO_MODEL)
         if reason is None:
-            raise CallError("The server's answer breaks off", 502, started=True)
+            raise CallError("The server's response is incomplete", 502, started=True)
         return "".join(texts), usage, reason
 
 
@@ -289,14 +293,14 @@ def _counts(holder: Any) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def worded_errors(proposer: ModelProposer) -> Iterator[None]:
-    """Turn a failed call into one message, without the key."""
+    """Turn a failed call into one error message, with the API key redacted."""
     try:
         yield
     except (sys.modules[proposer._sdk].APIError, CallError) as error:
         said = " ".join(proposer._redact(str(error)).split())[:500].rstrip(".")
         raise TrainingError(
-            f"A call to the model failed: {said}. Check {hint_for(error)}. What was bought is "
-            "kept, and the same command carries on."
+            f"A call to the model failed: {said}. Check {hint_for(error)}. The replies so far are "
+            "saved, and the same command resumes the search."
         ) from None
 
 
@@ -310,7 +314,7 @@ def connect(provider: str, model: str, base_url: str | None, **options: Any) -> 
     """Return a provider's proposer, with the key that the SDK finds in its usual variable."""
     check_choice("--provider", provider, list(_PROVIDERS))
     proposer, client, variables = _PROVIDERS[provider]
-    # An empty address would mean the provider's own, where it was meant to mean another.
+    # An empty URL would silently send requests to the provider, not to the intended server.
     if base_url is not None and not base_url.startswith(("http://", "https://")):
         raise InputError("--base-url must begin with http:// or https://.")
     if not any(options["price"]) and base_url is None:

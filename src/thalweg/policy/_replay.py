@@ -1,4 +1,4 @@
-"""Playing an episode's actions again, to see it. Nothing is drawn while a program is scored."""
+"""Replaying an episode's actions to render it. Nothing is rendered while a program is scored."""
 
 import contextlib
 import math
@@ -53,5 +53,5 @@ def rendering(task: Task) -> "contextlib.closing[Any]":
 
 
 def evenly(episode: Episode, count: int) -> list[int]:
-    """Return up to ``count`` numbers of steps, from 0 to the episode's length."""
+    """Return up to ``count`` evenly spaced step numbers, from 0 to the episode's length."""
     return sorted(set(np.linspace(0, len(episode.actions), count).round().astype(int).tolist()))

@@ -19,7 +19,7 @@ _ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a policy may use.
+    """The resource limits and isolation of a policy's process.
 
     Attributes:
         seconds: The policy's own time in one evaluation, over all seeds. The environments' time

@@ -22,7 +22,7 @@ from thalweg.policy._task import LOG, Task
 
 
 class Search:
-    """Asks a proposer for better programs, generation by generation, and keeps all in a folder.
+    """An evolutionary search in which a proposer writes programs, saved in a resumable folder.
 
     With ``N = population``, candidate ``i`` takes its parents from the best ``N`` valid candidates
     below ``N floor(i / N)``, by rank ``r`` with a chance ``~ exp(-pressure r)``. With none there,
@@ -31,23 +31,26 @@ class Search:
 
     Args:
         task: The environment and the score.
-        proposer: From a :class:`Request` to text or a :class:`Reply`. It may have a method
-            ``max_cost(request)``. An error with a ``status_code`` of 408 or 5xx, or an SDK's lost
-            connection, is retried four times, and one of 429 seven times. One that shows that the
-            request was turned away (4xx other than 408, 503, 529) costs nothing.
-        run_dir: The state. An existing one is resumed, also with another proposer, cap,
-            concurrency or limits, and with the same operators with or without pictures.
-        initial: Programs that take the first ids.
-        population: The survivors, and the size of a generation.
-        operators: In rotation. ``"e1"`` asks for a design unlike two parents, and ``"e2"`` for one
-            on their shared idea. ``"m1_m"`` changes one parent's logic and ``"m2_m"`` its
-            constants, with a picture of its worst episode; ``"m1"`` and ``"m2"`` do so without.
-        pressure: 0 draws parents uniformly; more favours the best.
-        max_spend: The cap on the folder's whole cost. A call is made only if its ``max_cost`` still
-            fits, and one that ends without a bill is counted at that.
-        concurrency: Calls in flight at once. Above 1, the proposer is called from threads.
-        limits: For each evaluation; by default the sandbox.
-        seed: The source of the choice of parents.
+        proposer: A function from a :class:`Request` to text or a :class:`Reply`. It may have a
+            method ``max_cost(request)``. An error with a ``status_code`` of 408 or 5xx, or an SDK's
+            lost connection, is retried four times, and one of 429 seven times. A request that the
+            server rejected (503, 529, or 4xx other than 408) costs nothing.
+        run_dir: The folder that holds the search's state. An existing one is resumed, also with
+            another proposer, cap, concurrency or limits, and with the same operators with or
+            without pictures.
+        initial: Programs to start from. They take the first ids.
+        population: The number of programs that survive, which is also the size of a generation.
+        operators: The operators, used in rotation. ``"e1"`` asks for a design unlike two parents,
+            and ``"e2"`` for one on their shared idea. ``"m1_m"`` changes one parent's logic and
+            ``"m2_m"`` its constants, with a picture of its worst episode; ``"m1"`` and ``"m2"`` do
+            so without.
+        pressure: The selection pressure. 0 draws parents uniformly; more favours the best.
+        max_spend: The cap on the total cost of all runs in the folder. A call is made only if its
+            ``max_cost`` still fits, and one that reports no cost is charged its ``max_cost``.
+        concurrency: The maximum number of concurrent calls. Above 1, the proposer is called from
+            threads.
+        limits: The resource limits of each evaluation; by default ``Limits()``, in the sandbox.
+        seed: The random seed for choosing parents.
         force: Delete an earlier run in ``run_dir``, with its record of what was spent.
 
     Attributes:
@@ -185,7 +188,7 @@ class Search:
         history = self._folder.history
         for id, code in enumerate(self._initial):
             if id not in history.candidates:
-                given = self._admit(Candidate(id, "initial", (), code, "", ""))
+                given = self._score_and_save(Candidate(id, "initial", (), code, "", ""))
                 if given.score is None:
                     LOG.warning("Initial program %s has no score: %s.", id, given.error)
                 yield given
@@ -201,7 +204,7 @@ class Search:
                     return
                 # A reply from before a change of pictures keeps the operator that it answered.
                 asked = replace(request, operator=history.operators.get(id, request.operator))
-                yield self._admit(_draft(id, asked, reply))
+                yield self._score_and_save(_draft(id, asked, reply))
 
     def _request(self, id: int, elders: list[Candidate]) -> Request:
         generator = random.Random(f"{self._seed} {id}")
@@ -212,8 +215,8 @@ class Search:
         text = prompt(self._task, name, parents)
         return Request(name, parents, text, tuple(filter(None, drawn)), seed)
 
-    def _admit(self, draft: Candidate) -> Candidate:
-        """Score a program, unless an earlier one is the same, and keep it."""
+    def _score_and_save(self, draft: Candidate) -> Candidate:
+        """Score a program, unless it duplicates an earlier one, and save it."""
         history, marks = self._folder.history, {"tree": tree_digest(draft.code)}
 
         def twin(kind: str, alike: str) -> Evaluation | None:

@@ -1,4 +1,4 @@
-"""Who survives, and who becomes a parent."""
+"""Selection of the population, and of parents from it."""
 
 import bisect
 import heapq

@@ -24,7 +24,7 @@ def flag(name: str) -> str:
 
 
 def refuse_unused(reason: str, **options: object) -> None:
-    """Refuse options that were given and would have no effect."""
+    """Raise ``InputError`` for an option that was given and would have no effect."""
     if given := [flag(name) for name, value in options.items() if value is not None]:
         raise InputError(f"{given[0]} {reason}.")
 
@@ -47,7 +47,7 @@ def make_task(
     for name, count in (("train_seeds", train_seeds), ("test_seeds", test_seeds)):
         if count is not None:
             check_integer(flag(name), count, least=1)
-    # With any count of our own, both sets are ours: the paper's would soon overlap them.
+    # If either count is given, both seed sets are replaced, since the paper's could overlap them.
     if train_seeds is not None or test_seeds is not None:
         usual = _READY[env]() if env in _READY and not plain else Task(env)
         seeds["train_seeds"] = range(train_seeds or len(usual.train_seeds))

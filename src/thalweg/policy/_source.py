@@ -26,12 +26,12 @@ def parse(code: str) -> ast.Module | None:
 
 
 def digest(text: str) -> str:
-    """Return a short name for a text."""
+    """Return a short hash of a text."""
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:32]
 
 
 def tree_digest(code: str) -> str:
-    """Return what two programs share if they differ in comments and layout only."""
+    """Return a hash of a program that ignores its comments and layout."""
     tree = parse(code)
     try:
         return digest(code if tree is None else ast.dump(tree))

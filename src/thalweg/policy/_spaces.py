@@ -1,4 +1,4 @@
-"""What crosses to a policy and back: plain observations, and actions that are checked."""
+"""Converting observations to plain types for a policy, and validating the actions it returns."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ _SCALARS: tuple[type, ...] = (bool, int, float, str, bytes)
 
 
 class InvalidActionError(Exception):
-    """A value is no action of its space."""
+    """A policy returned a value that is not in the action space."""
 
     def __init__(self, value: Any, wanted: str) -> None:
         super().__init__(f"act returned {reprlib.repr(value):.200} in place of {wanted:.300}")

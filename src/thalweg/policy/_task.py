@@ -25,7 +25,7 @@ class Episode:
 
     Attributes:
         seed: What the environment was reset with.
-        actions: As the environment got them, so after clipping.
+        actions: The actions that the environment received, after clipping.
         rewards: One for each action.
         terminated: Whether the environment ended it, in success or in failure. If not, it was
             truncated at a limit of steps.
@@ -58,20 +58,22 @@ def check_seeds(name: str, seeds: Iterable[int]) -> tuple[int, ...]:
 
 
 class Task:
-    """What a policy is for.
+    """A control task: an environment, its training and test seeds, and its score.
 
     Args:
         env: A Gymnasium id, or a function that returns a new environment. The function is called
-            bare, and for pictures with ``render_mode="rgb_array"`` if it takes that.
+            without arguments, and for pictures with ``render_mode="rgb_array"`` if it accepts that.
         description: What the model is told: the goal, and what the numbers mean. Without one it
             gets the docstring of the environment's class.
-        train_seeds: The episodes that select.
-        test_seeds: Held-out episodes, which are only reported.
-        max_steps: The length at which an episode is cut. For an id it replaces the registered one.
-        score: From all episodes to one number, of which more is better; by default the mean return.
+        train_seeds: The seeds of the episodes on which programs are selected.
+        test_seeds: The seeds of held-out episodes. The search does not see them, but the final
+            result falls back to the start program if the best does not beat it on them.
+        max_steps: The number of steps after which an episode is truncated. For an id, it replaces
+            the registered limit.
+        score: Maps all episodes to one number, where higher is better; by default the mean return.
         evidence: ``evidence(env, episode)`` returns a picture as PNG bytes. ``env`` is new, and
             reset with the episode's seed. By default, frames of a replay.
-        name: For reports; by default the environment's id.
+        name: The task's name in reports; by default the environment's id.
         start: A program that comes with the task, to begin from.
 
     Raises:

@@ -21,7 +21,7 @@ NOT_THE_PAPER = (
     "It is not the paper's method (MLES)."
 )
 SIGMA, SEEDS_A_ROUND, ROUNDS_A_CHECK = 0.3, 4, 5
-# Checks in a row that beat none before them in their attempt, after which it starts again.
+# CMA-ES restarts after this many consecutive checks without a new best since its last start.
 PATIENCE = 8
 # On a plateau each new attempt doubles the step size, up to this.
 _WIDEST_SIGMA = 8 * SIGMA
@@ -141,7 +141,7 @@ def first_score(code: str, player: Player, task: Task) -> tuple[float, Evaluatio
 
 
 def check_budget(episodes: int, seed: int, target: float | None) -> None:
-    """Refuse options of a tuning that are out of range."""
+    """Raise ``InputError`` if an option of :func:`tune` is out of range."""
     check_integer("episodes", episodes, least=1)
     check_integer("seed", seed, least=0)
     if target is not None and not (isinstance(target, int | float) and math.isfinite(target)):
@@ -172,8 +172,8 @@ def tune(
         code: Source text that defines ``act(obs, memory)``.
         task: The environment and the score. Its test seeds are not used.
         episodes: The most episodes to run, the checks included.
-        limits: For one evaluation. All variants share one process.
-        seed: The source of the samples and of each round's seeds.
+        limits: The resource limits of one evaluation. All variants share one process.
+        seed: The random seed for the samples and for each round's training seeds.
         target: Stop at this score on all training seeds. A sample that reaches it in its round is
             checked at once.
 

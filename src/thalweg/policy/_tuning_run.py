@@ -16,7 +16,9 @@ from thalweg.policy._tune import Standing, Tuner, first_score
 def tune_in(
     folder: RunFolder, code: str, limits: Limits, episodes: int, seed: int, target: float | None
 ) -> Generator[int, None, None]:
-    """Yield the episodes used after each round, in a folder that is held.
+    """Yield the number of episodes used after each round.
+
+    The caller must have locked the folder.
 
     To resume, the rounds run again from the first with their scores from the journal, so the
     strategy's own state is never stored.

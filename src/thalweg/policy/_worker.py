@@ -1,4 +1,4 @@
-"""The parent's end of a policy's process: messages under a deadline, and an end to all of it."""
+"""The parent's side of a policy's process: exchanging messages under a deadline, and killing it."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ _GARBLED = "the program wrote into the pipe that carries its actions"
 
 
 class LostError(Exception):
-    """The process is of no more use. ``status`` is "timeout", "memory" or "error"."""
+    """The policy's process is unusable. ``status`` is "timeout", "memory" or "error"."""
 
     def __init__(self, status: str, message: str) -> None:
         super().__init__(message)
@@ -31,16 +31,16 @@ class LostError(Exception):
 
 
 class Worker:
-    """Starts a child without waiting for it. Close it in the same thread, which it dies with.
+    """Starts a child process without waiting. The child dies with this thread, so close it here.
 
     Attributes:
-        left: The seconds for which the parent will still wait for it.
+        left: The seconds of the time limit that remain.
     """
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self.left = limits, limits.seconds
         self._ready = False
-        self._family: list[psutil.Process] = []
+        self._descendants: list[psutil.Process] = []
         with open(os.devnull, "r+b") as null:  # noqa: PTH123
             pipe = subprocess.PIPE
             try:
@@ -52,8 +52,8 @@ class Worker:
                 raise cannot_start(limits, str(error)) from error
         process = self._process
         self._pipes = cast(list[IO[bytes]], [process.stdin, process.stdout, process.stderr])
-        self._to, self._from, self._complaints = (pipe.fileno() for pipe in self._pipes)
-        for descriptor in (self._to, self._complaints):
+        self._to, self._from, self._stderr = (pipe.fileno() for pipe in self._pipes)
+        for descriptor in (self._to, self._stderr):
             os.set_blocking(descriptor, False)
         self._writable, self._readable = select.poll(), select.poll()
         self._writable.register(self._to, select.POLLOUT)
@@ -73,14 +73,15 @@ class Worker:
         except LostError as lost:
             said = b""
             with contextlib.suppress(OSError):
-                said = os.read(self._complaints, 1 << 16)
+                said = os.read(self._stderr, 1 << 16)
             last = said.decode(errors="replace").strip().rpartition("\n")[2]
             raise cannot_start(self.limits, (last or str(lost)).rstrip(".")) from None
         if refused:
             names = ", ".join(f"RLIMIT_{name}" for name in refused)
-            warnings.warn(f"This system refuses {names}, so policies run without.", stacklevel=1)
+            message = f"This system refuses {names}, so policies run without those limits."
+            warnings.warn(message, stacklevel=1)
         self.left, self._ready = left, True
-        self._find_family()
+        self._find_descendants()
 
     def exchange(
         self, sources: list[str] | None, slots: list[int], observations: Any
@@ -88,7 +89,7 @@ class Worker:
         """Return an action for each slot, and the errors by position in ``slots``.
 
         Raises:
-            LostError: If the child runs out of time or memory, dies, or talks nonsense.
+            LostError: If the child runs out of time or memory, dies, or sends a malformed reply.
         """
         self.await_start()
         body = pickle.dumps((sources, slots, observations), pickle.HIGHEST_PROTOCOL)
@@ -103,11 +104,11 @@ class Worker:
         """Kill the child and all that it started, and return once they are gone."""
         process = self._process
         try:
-            self._find_family()
-            for member in self._family:
+            self._find_descendants()
+            for member in self._descendants:
                 with contextlib.suppress(psutil.Error):
                     member.kill()
-            if self._family and self.limits.isolation == "sandbox":
+            if self._descendants and self.limits.isolation == "sandbox":
                 # If bwrap were killed before it collects its child, that would stay a zombie.
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(_END_SECONDS)
@@ -119,14 +120,14 @@ class Worker:
             for pipe in self._pipes:
                 pipe.close()
         deadline = time.monotonic() + _END_SECONDS
-        while any(map(_alive, self._family)) and time.monotonic() < deadline:
+        while any(map(_alive, self._descendants)) and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    def _find_family(self) -> None:
+    def _find_descendants(self) -> None:
         # The sandbox has a session of its own, which a signal to our group does not reach.
         if self._process.returncode is None:
             with contextlib.suppress(psutil.Error):
-                self._family += psutil.Process(self._process.pid).children(recursive=True)
+                self._descendants += psutil.Process(self._process.pid).children(recursive=True)
 
     def _wait(self, poller: "select.poll") -> None:
         while self.left > 0:
@@ -164,7 +165,7 @@ class Worker:
 
     def _died(self) -> LostError:
         if self.limits.isolation == "process":
-            # While the dead leader is uncollected, its number still names its group.
+            # Until the dead leader is reaped, its process id still names its process group.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -17,7 +17,7 @@ class IdleFirst(gymnasium.Wrapper):
 
 
 class SpeedAndCoverage(gymnasium.Wrapper):
-    """Shows the car's true speed beside the pixels, and pays 1 for each percent of the track."""
+    """Adds the car's true speed to the pixels, and rewards 1 for each percent of the track."""
 
     def __init__(self, env: Any) -> None:
         super().__init__(env)
@@ -26,13 +26,13 @@ class SpeedAndCoverage(gymnasium.Wrapper):
         self._race, self._paid = env.unwrapped, 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        """Reset. The tiles under the car are paid with the first step."""
+        """Reset. The tiles under the car are rewarded with the first step."""
         image, info = self.env.reset(seed=seed, options=options)
         self._paid = 0
         return self._observe(image), info
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        """Step."""
+        """Take a step, with the percentage of the track that it newly visited as the reward."""
         image, _, terminated, truncated, info = self.env.step(action)
         new, self._paid = self._race.tile_visited_count - self._paid, self._race.tile_visited_count
         return self._observe(image), 100 * new / len(self._race.track), terminated, truncated, info

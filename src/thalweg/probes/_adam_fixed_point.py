@@ -1,4 +1,4 @@
-"""Where Adam ends on separable data (Baek, Song and Yun, ICLR 2026, arXiv:2510.26303)."""
+"""Adam's limit direction on separable data (Baek, Song and Yun, ICLR 2026, arXiv:2510.26303)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,7 @@ class AdamFixedPoint(MaxMargin):
     Attributes:
         metric: That norm's diagonal, of shape (features,), with largest entry 1. None for full
             batches, whose norm is l-infinity.
-        converged: Whether the iteration met ``tol``. Nothing proves that it must.
+        converged: Whether the iteration met ``tol``. Convergence is not guaranteed.
         n_iter: How many margin problems it solved.
     """
 

@@ -1,4 +1,4 @@
-"""The angles between heads that the labels alone lead one to expect."""
+"""The cosines between classification heads that the label correlations predict."""
 
 from collections.abc import Iterable
 
@@ -24,13 +24,13 @@ def expected_alignment(
     decay.
 
     Args:
-        labels: (samples, tasks). Only the samples that have every label count.
+        labels: Integers of shape (samples, tasks). Only samples with every label are used.
         num_classes: The number of classes of each task.
-        ignore_index: The label of a sample that has none for a task.
+        ignore_index: The value that marks a missing label.
 
     Returns:
-        A float64 square with a row for each class, task after task. The row and the column of a
-        class that no sample has, or that all have, are NaN.
+        A float64 square matrix with a row for each class, task after task. The row and the column
+        of a class that no sample has, or that all have, are NaN.
 
     Raises:
         ValueError: If a label is out of range, or no sample has all labels.

@@ -1,4 +1,4 @@
-"""What the measures of collapse come to by chance: under shuffled labels, and for random heads."""
+"""Chance levels of the neural collapse metrics: under shuffled labels, and for random heads."""
 
 import math
 import statistics
@@ -9,7 +9,7 @@ from torch import Tensor
 from thalweg.probes import _collapse_metrics as metrics
 
 _DRAWS, _MANY_CLASSES, _SPARE = 5, 256, 256
-# Between two directions that have nothing to do with each other.
+# The expected squared distance between two independent random unit vectors.
 UNRELATED = 2.0
 
 
@@ -36,7 +36,7 @@ def of_features(counts: Tensor, spectrum: Tensor) -> dict[str, float]:
 
 
 def _corner(height: int, width: int, side: int, generator: torch.Generator) -> Tensor:
-    """Return a corner of a random rotation of this side."""
+    """Return the (height, width) corner of a random rotation matrix of size ``side``."""
     if height < width:
         return _corner(width, height, side, generator).T
     # The rows below the corner count only by their inner products, so a few stand for them all.

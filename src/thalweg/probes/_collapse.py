@@ -54,8 +54,9 @@ class CollapseProbe:
 
     Args:
         num_classes: The number of classes of each task.
-        ignore_index: The label of a sample that has none for a task.
-        max_tuples: Past this many tuples of labels, ``joint/`` is given up, with a warning.
+        ignore_index: The value that marks a missing label.
+        max_tuples: Beyond this many distinct tuples of labels, the ``joint/`` measures are dropped,
+            with a warning.
 
     Example:
         >>> probe, labels = CollapseProbe([2, 2]), torch.tensor([[0, 0], [0, 1], [1, 0], [1, 1]])
@@ -87,7 +88,7 @@ class CollapseProbe:
 
         Raises:
             ValueError: If a shape is wrong, a label is out of range or a feature is not finite.
-                The probe is then as it was.
+                The probe is then unchanged.
         """
         rows = self._checked(features)
         known = check_labels(labels, self.num_classes, self.ignore_index)
@@ -114,8 +115,8 @@ class CollapseProbe:
         Args:
             weights: Each task's head, of shape (classes, d). Without them, the keys that need a
                 head are absent.
-            local: Among several ranks, a probe that was not merged warns that it holds one rank's
-                samples. Pass True if that is meant.
+            local: In a distributed run, a probe that was not merged warns that it holds only one
+                rank's samples. Pass True if that is intended.
             chance: False leaves out the chance levels, which take the eigenvalues of a (d, d)
                 matrix.
         """
@@ -253,7 +254,7 @@ class CollapseProbe:
         self._tuples = None
         warnings.warn(
             f"More tuples of labels were seen than max_tuples={self.max_tuples:,}, so the joint/ "
-            "measures are left out. Raise it to keep them; each tuple takes a float64 feature.",
+            "measures are left out. Raise it to keep them; each tuple stores a float64 vector.",
             stacklevel=4,
         )
 
@@ -357,9 +358,9 @@ def _measurable(prefix: str, counts: Tensor, means: Tensor, scatter: Tensor) -> 
 
 
 def _exact_float32() -> bool:
-    """Return whether a float32 product is sure to keep all its bits, as TF32 does not."""
+    """Return whether float32 matrix products keep full precision, which TF32 does not."""
     try:
         return torch.get_float32_matmul_precision() == "highest"
     except RuntimeError:
-        # torch has no one answer once a backend's precision was set apart.
+        # torch raises here once the precision was set separately for one backend.
         return False

@@ -1,4 +1,4 @@
-"""Classification heads that are fixed at the shape to which learned ones collapse."""
+"""Classification heads fixed at the simplex ETF to which learned heads collapse."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from thalweg.probes._task_labels import check_classes
 
 
 class ETFHeads(nn.Module):
-    """Heads with no parameters: a simplex for each task, in subspaces at right angles.
+    """Fixed classification heads: a simplex for each task, in mutually orthogonal subspaces.
 
     A task's K rows have the norm ``scale`` and cosines of ``-1 / (K - 1)``: an equiangular tight
     frame. They are buffers, and are saved with the model.
@@ -23,7 +23,7 @@ class ETFHeads(nn.Module):
         in_features: The width of the features; at least the sum of K - 1 over the tasks.
         num_classes: The number of classes of each task.
         scale: The norm of every row.
-        seed: Decides the subspaces. The global random state is left alone.
+        seed: The random seed of the subspaces. The global random state is left alone.
 
     Raises:
         ValueError: If the features are too narrow.

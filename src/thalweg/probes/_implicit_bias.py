@@ -19,7 +19,7 @@ _Reference = tuple[MaxMargin, Callable[[np.ndarray], Any]]
 
 @dataclass(frozen=True, eq=False)
 class ImplicitBias:
-    """Where an optimizer was heading.
+    """The max-margin classifier that an optimizer was converging to.
 
     Attributes:
         geometry: ``"l2"``, ``"linf"`` or ``"adam"``, whichever has the best ``margin_ratio``; None
@@ -27,10 +27,10 @@ class ImplicitBias:
             other two, it goes by that name.
         direction: The final weights, or their change over the second half of the run if that has
             the better ratio; with l2 norm 1, unless nothing moved.
-        cosine: Of the direction with each geometry's classifier.
+        cosine: The cosine between the direction and each geometry's classifier.
         margin_ratio: The direction's margin in each norm, over the best possible. Judge by this:
             the l-infinity classifier need not be unique.
-        steps: How many were taken.
+        steps: The number of optimizer steps taken.
     """
 
     geometry: str | None
@@ -60,12 +60,13 @@ def implicit_bias(
         X: An array or a tensor of shape (samples, features).
         y: Two distinct labels, of which the larger is +1. None means that ``X`` is signed already.
         optimizer: Builds a torch optimizer from a list of parameters.
-        batch_size: None is the whole set. Below that, :func:`adam_fixed_point` for this size is
-            the third geometry, ``"adam"``.
-        steps: The most steps. The run ends early once every ``z_i . w`` exceeds 250.
-        order: ``"shuffle"`` anew each epoch, without a last short batch; or ``"cyclic"``.
-        decay: The rate at step ``t``, from 1, is ``lr * t**-decay``. Plain SGD wants 0.
-        seed: Decides the shuffling.
+        batch_size: None means the full batch. With a smaller one, :func:`adam_fixed_point` for that
+            size is the third geometry, ``"adam"``.
+        steps: The maximum number of steps. The run ends early once every ``z_i . w`` exceeds 250.
+        order: ``"shuffle"`` reshuffles each epoch and drops a last short batch; ``"cyclic"`` keeps
+            the order.
+        decay: The learning rate at step ``t``, from 1, is ``lr * t**-decay``. Use 0 for plain SGD.
+        seed: The random seed of the shuffling.
 
     Raises:
         NotSeparableError: If the classes are not separable.

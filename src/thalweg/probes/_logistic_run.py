@@ -48,7 +48,9 @@ def train(
         if step % epoch == 0 and not (rows @ weight.detach().numpy()).min() <= _FAR:
             break
     if not weight.isfinite().all():
-        raise TrainingError(f"The weights are not finite after {step} steps: lower the rate.")
+        raise TrainingError(
+            f"The weights are not finite after {step} steps: lower the learning rate."
+        )
     return weight.detach().numpy(), kept[min(kept, key=lambda at: abs(at - step // 2))], step
 
 
@@ -64,7 +66,7 @@ def _optimizer(build: Callable[[list[Any]], Any], weight: torch.Tensor) -> torch
         if isinstance(eps := group.get("eps"), float):
             group["eps"] = _NO_EPS
         elif isinstance(eps, tuple):
-            # Adafactor's second eps is a floor on the step, and no part of the denominator.
+            # Adafactor's second eps is a lower bound on the step, and not part of the denominator.
             group["eps"] = (_NO_EPS**0.5, *eps[1:])
     return optimizer
 

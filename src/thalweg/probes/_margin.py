@@ -30,7 +30,7 @@ class MaxMargin:
         dual: A point ``c`` on the simplex, of shape (samples,), which is positive on support
             vectors. No margin exceeds the dual norm of ``sum(c_i y_i x_i)``. With an intercept,
             each class has half of it.
-        gap: How far the margin is below that bound, as a share of it.
+        gap: The relative duality gap: how far the margin is below that bound, as a fraction of it.
         intercept: 0 unless it was fitted.
     """
 
@@ -115,7 +115,7 @@ def certified(
     gap = max(0.0, 1 - margin / float(linalg.norm(dual @ rows, orders[1])))
     if gap > _GAP:
         warnings.warn(
-            f"The margin is so narrow that it is certified only to a share of {gap:.1g}. "
+            f"The margin is so narrow that it is certified only to a relative gap of {gap:.1g}. "
             "Standardise the columns of X.",
             RuntimeWarning,
             stacklevel=stacklevel,
@@ -134,7 +134,7 @@ def _root_of(metric: np.ndarray, width: int) -> np.ndarray:
             f"norm must be l2, linf, or of shape ({width},) or ({width}, {width}), got the shape "
             f"{metric.shape}."
         )
-    # Wide enough for a matrix that was computed in float32.
+    # The tolerance allows for a matrix that was computed in float32.
     if abs(metric - metric.T).max() > 1e-5 * abs(metric).max():
         raise InputError("The matrix of a norm must be symmetric.")
     try:

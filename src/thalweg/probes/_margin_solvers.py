@@ -52,7 +52,7 @@ def solve_with_intercept(
     below: np.ndarray,
     solve: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]],
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the weights that best part two classes with a free intercept, and each one's duals.
+    """Return the weights that best separate two classes with an intercept, and each one's duals.
 
     The intercept cancels in ``(a - b) / 2``, so this is the problem without one on all pairs of a
     row above and a row below. Only the pairs that an answer violates are ever formed.
@@ -111,7 +111,8 @@ def _nearest_point(rows: np.ndarray) -> _Solution:
         raise NotSeparableError
     weights = nearest / margin**2
     if abs(support @ weights - 1).max() > _SLACK / 10:
-        # A short point is mostly cancellation, but its support still fixes the weights.
+        # A point near the origin has lost its digits to cancellation, but its support still
+        # determines the weights.
         weights = _through(support)
     if (rows @ weights).min() <= 0:
         raise NotSeparableError

@@ -1,6 +1,6 @@
 """Running sums of features, which do not grow with the number of samples.
 
-They are in float64, and so on the CPU: not every device has that type.
+They are in float64, and so on the CPU: not every device supports that dtype.
 """
 
 import dataclasses

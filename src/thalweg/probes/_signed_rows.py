@@ -64,10 +64,10 @@ def separable_data(kind: str, *, seed: int = 0) -> np.ndarray:
     """Return signed rows from one of the paper's families.
 
     Args:
-        kind: Named for where Adam ends at batch 1. On ``"rademacher"`` (equal magnitudes within
-            each row) that is the l2 solution, on ``"shifted_diagonal"`` the l-infinity one, and on
-            ``"gaussian"`` (10 x 50, standard normal) neither.
-        seed: Draws ``"gaussian"``; the others are fixed.
+        kind: The family. With batch size 1, Adam converges to the l2 solution on ``"rademacher"``
+            (equal magnitudes within each row), to the l-infinity one on ``"shifted_diagonal"``, and
+            to neither on ``"gaussian"`` (10 x 50, standard normal).
+        seed: The random seed of ``"gaussian"``; the other families are fixed.
 
     Example:
         >>> separable_data("rademacher")[1].tolist()

@@ -1,4 +1,4 @@
-"""The checks of several tasks' classes and labels."""
+"""Validation of the class counts and labels of several tasks."""
 
 from collections.abc import Iterable
 

@@ -21,8 +21,8 @@ from thalweg.sparsify._sources import read_source
 from thalweg.sparsify._sparsifier import GraphSparsifier, HypergraphSparsifier
 
 LOG = logging.getLogger("thalweg.sparsify")
-# Where the search for a size that keeps some clusters begins; and a reduction's bytes for each edge
-# of the budget.
+# The epsilon at which the search for a size that keeps some clusters begins, and the bytes that a
+# reduction needs for each edge of the budget.
 _FIRST_EPSILON, _BYTES_PER_EDGE = 0.5, 500
 
 
@@ -32,7 +32,7 @@ class Sparsified:
 
     Attributes:
         result: As the sparsifier's ``result()`` gives it.
-        labels: What the source calls each node. An edge list's labels are text.
+        labels: Each node's name in the source. An edge list's labels are strings.
         sparsifier: For ``error_estimate()``, ``resolved_clusters()``, ``min_cut()`` and the
             counters.
     """
@@ -134,24 +134,25 @@ def sparsify(
         source: A path; a square matrix, sparse or dense; an ``edge_index`` or ``(edge_index,
             edge_weight)`` as in PyG; a data frame of edges; a networkx graph; or a hypergraph's
             ``(incidence, weights)``. A directed graph stands for ``(A + A.T) / 2``.
-        budget: The most edges of the result; at least twice the nodes.
+        budget: The maximum number of edges in the result; at least twice the number of nodes.
         epsilon: In place of a budget, the error to aim for.
         clusters: In place of either, the number of clusters that spectral clustering must still
             find. The size doubles from that of ``epsilon=0.5`` until they are resolved, and each
             size reads the source again.
-        window: Keep only what stands for this many of the last items.
+        window: Sparsify only this many of the last edges or hyperedges (a sliding window).
         weight: The attribute of a networkx graph, or the column of a data frame, that holds the
             weights. None gives every edge a weight of 1.
-        format: ``"snap"``, ``"csv"``, ``"mtx"``, ``"hmetis"`` or ``"hif"``. By default the file's
-            name or first line tells.
-        seed: The source of all coins.
-        encoding: The file's, if it is not UTF-8, UTF-16 or Windows-1252.
-        separator: What stands between an edge list's cells; ``"space"`` means any blanks.
-        header: Whether an edge list has one.
-        columns: Its two labels and perhaps its weight, by name or counted from 1.
-        decimal: The mark in its weights, ``"."`` or ``","``.
+        format: ``"snap"``, ``"csv"``, ``"mtx"``, ``"hmetis"`` or ``"hif"``. By default it is
+            detected from the file's name or first line.
+        seed: The random seed of the sampling.
+        encoding: The file's text encoding, if it is not UTF-8, UTF-16 or Windows-1252.
+        separator: The delimiter of an edge list; ``"space"`` means any whitespace.
+        header: Whether an edge list has a header row.
+        columns: The columns of an edge's two nodes and optionally its weight, by name or counted
+            from 1.
+        decimal: The decimal mark of the weights, ``"."`` or ``","``.
         on_step: Called with the ``stage``, which is the pass for ``"labels"`` or ``"edges"``, and
-            the share of the file that is ``done`` in it.
+            the fraction of the file that is ``done`` in it.
 
     Raises:
         ValueError: If an option is out of range, or the source is faulty. A file's line is named.

@@ -1,4 +1,4 @@
-"""Random numbers that are a function of a key and a position, so that there is no state to save."""
+"""Counter-based random numbers: a function of a key and a position, with no state to save."""
 
 import hashlib
 
@@ -37,7 +37,7 @@ def _fill(key: Key, first: int, out: np.ndarray) -> None:
 
 
 def coins(key: Key, count: int, first: int = 0) -> np.ndarray:
-    """Return the coins of ``count`` positions in a row."""
+    """Return the uniform random numbers of ``count`` consecutive positions."""
     out = np.empty(count)
     _fill(key, first, out)
     return out

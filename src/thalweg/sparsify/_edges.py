@@ -57,7 +57,7 @@ class Edges:
 
     @classmethod
     def exact(cls, starts: np.ndarray, nodes: np.ndarray, weights: np.ndarray) -> "Edges":
-        """Return edges that were never put to chance."""
+        """Return edges that were not sampled, and so have no variance."""
         return cls(starts, nodes.reshape(-1), weights, np.zeros(len(weights)))
 
     @classmethod
@@ -115,7 +115,7 @@ class Edges:
         return Edges(starts, nodes, self.weights[chosen], self.variance[chosen])
 
     def survivors(self, chosen: np.ndarray, chances: np.ndarray) -> "Edges":
-        """Return the edges that a draw chose, each reweighted by the chance that it had."""
+        """Return the sampled edges, each with its weight divided by its sampling probability."""
         kept, p = self.take(chosen), chances[chosen]
         weights, variance = kept.weights, kept.variance
         weights /= p

@@ -41,7 +41,7 @@ def _energy(edges: Edges, x: np.ndarray) -> tuple[float, np.ndarray]:
     return _add_energy(edges.starts, edges.nodes, edges.weights, x, slope), slope
 
 
-def _climb(
+def _optimise_ratio(
     graph: Edges, other: Edges, start: np.ndarray, units: np.ndarray, sign: int, steps: int
 ) -> list[float]:
     """Return the ratios that L-BFGS meets on its way up (``sign`` 1) or down from a start."""
@@ -78,7 +78,7 @@ def energy_ratios(graph: Edges, other: Edges, n_nodes: int, key: Key, steps: int
     for side, sign in enumerate((-1, 1)):
         spike = np.arange(n_nodes) == np.argmax(sign * alone)
         for start in (*pairs.vectors[side::2], (spike + noise / n_nodes) * units, noise * units):
-            met = [1.0, *_climb(graph, other, start, units, sign, steps)]
+            met = [1.0, *_optimise_ratio(graph, other, start, units, sign, steps)]
             found = found.including(min(met), max(met))
     return found
 
@@ -102,8 +102,8 @@ def spectral_error(graph: Any, sparsifier: Any, *, steps: int = STEPS, seed: int
         graph: G, a sparse adjacency matrix, or a hypergraph's ``(incidence, weights)``. A matrix
             that is not symmetric stands for ``(A + A.T) / 2``.
         sparsifier: H, in the same form. The error is infinite if it joins components of G.
-        steps: Of Lanczos, and of each ascent.
-        seed: Decides the starts.
+        steps: The number of Lanczos steps, and of iterations of each L-BFGS ascent.
+        seed: The random seed of the starting vectors.
 
     Raises:
         ValueError: If the two differ in form or in nodes, or a weight is negative or not finite.

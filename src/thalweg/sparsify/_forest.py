@@ -8,8 +8,9 @@ import numpy as np
 from thalweg.sparsify._edges import NODE, PAIRS, Edges, span
 from thalweg.sparsify._machine import loop, part
 
-# As shares of the total weight. Potentials grow as the root of the ratio, so float64 still has six
-# digits for the heavy edges across a cut of _FAINT. Beside that, an edge of _SOLID is a short.
+# Both are fractions of the total weight. Potentials grow as the root of the ratio, so float64 still
+# has six digits for the heavy edges across a cut of _FAINT. Compared with such a cut, an edge of
+# _SOLID acts as a short circuit.
 _FAINT, _SOLID = 1e-20, 1e-14
 
 
@@ -44,7 +45,7 @@ def _unite(
 def spanning_forest(
     edges: Edges, n_nodes: int, order: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Take the edges in ``order``; return which joined components, and each node's least mate."""
+    """Return which edges, taken in ``order``, joined components, and each node's smallest root."""
     roots, used = np.arange(n_nodes, dtype=NODE), np.zeros(len(edges), bool)
     _unite(
         edges.starts, edges.nodes, np.arange(len(edges)) if order is None else order, roots, used

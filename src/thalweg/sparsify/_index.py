@@ -114,7 +114,7 @@ def _absorb(starts: np.ndarray, new_starts: np.ndarray, rest: tuple[Any, ...]) -
 
 
 class Index:
-    """Room for a fixed number of distinct edges. An edge that comes again adds its weight."""
+    """A fixed-capacity hash set of distinct edges. A repeated edge adds its weight."""
 
     def __init__(self, edges: Edges, room: int) -> None:
         starts = np.zeros(room + 1, np.int64) if edges.hyper else PAIRS
@@ -146,8 +146,8 @@ class Index:
     ) -> int:
         """Take edges until there is no room, and return how many were taken.
 
-        All count in ``degrees``. Given a sketch, a new edge is held with a chance of
-        ``rate * leverage``, by the coin of its position in the stream.
+        All of them count in ``degrees``. Given a sketch, a new edge is kept with probability ``rate
+        * leverage``, by the random number of its position in the stream.
         """
         held = self._arrays
         if held.hyper and held.starts[self.count] + len(batch.nodes) > len(held.nodes):

@@ -1,4 +1,7 @@
-"""From what a caller passes to checked batches. Nothing is returned until all of it is checked."""
+"""Validating a caller's edges and splitting them into batches.
+
+All are checked before any is used.
+"""
 
 import itertools
 from collections.abc import Iterator

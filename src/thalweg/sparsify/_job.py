@@ -23,15 +23,17 @@ def sparsify_file(
     force: bool,
     round_weights: float | None,
 ) -> dict[str, Any]:
-    """Sparsify with the ``options`` of :func:`sparsify`. What can be refused early is."""
+    """Sparsify a file with the ``options`` of :func:`sparsify`, checking what it can up front."""
     source, target = source.expanduser(), target.expanduser()
     check_target(target, force=force, inputs=[source])
-    # Opened once, since telling the encoding takes a pass.
+    # The file is opened once, since detecting the encoding takes a pass over it.
     text = open_source(source, options["encoding"])
     kind = find_format(text, options["format"])
     named = format_by_name(target)
     if named not in (None, kind, format_by_name(source)) and {kind, named} != {"snap", "csv"}:
-        raise InputError(f"{target}: is named like {named}, but would be {kind}. Rename it.")
+        raise InputError(
+            f"{target}: is named like {named} output, but the format would be {kind}. Rename it."
+        )
     if min_cut and kind in HYPER_FORMATS:
         raise InputError(f"{source}: is a hypergraph, and --min-cut is for graphs. Leave it out.")
     if round_weights is not None:

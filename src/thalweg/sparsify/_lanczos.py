@@ -9,7 +9,8 @@ from thalweg.sparsify._edges import Edges
 from thalweg.sparsify._forest import contracted, heavy_first, renumbered, scales, spanning_forest
 from thalweg.sparsify._solver import Solver, laplacian_times
 
-# Of a solve's energy. A loose solve only bends the subspace: the ratios in it are still exact.
+# A fraction of a solve's energy. A loose solve only perturbs the subspace: the ratios in it are
+# still exact.
 _TOLERANCE = 1e-3
 _EXHAUSTED = 1e-9
 

@@ -1,4 +1,4 @@
-"""How kernels are compiled, and the instructions that numba has no word for.
+"""The numba options of the kernels, and LLVM intrinsics for what numba cannot express.
 
 A row is one float64 of a vector, or the ``COLUMNS`` of a matrix: a cache line, and two AVX
 instructions. Numba would take its elements one at a time, as it cannot rule out an overlap.

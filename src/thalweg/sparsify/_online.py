@@ -1,4 +1,4 @@
-"""Sampling with final decisions."""
+"""Online edge sampling, in which each decision to keep or drop is final."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -18,16 +18,18 @@ _BUDGET_PER_NODE = 8
 
 
 class OnlineSampler:
-    """Decides at once, and for good, whether to keep each edge or hyperedge of a stream.
+    """Decides on arrival, and irrevocably, whether to keep each edge or hyperedge of a stream.
 
-    An item is kept with a chance of ``p = min(1, oversample * w * R)``, and then weighs ``w / p``.
-    R is its effective resistance in a private sparsifier of all earlier items, which has coins of
-    its own. So the items kept from any prefix sparsify that prefix, and never split a component.
+    An item is kept with probability ``p = min(1, oversample * w * R)``, and then weighs ``w / p``.
+    R is its effective resistance in an internal sparsifier of all earlier items, whose sampling is
+    independent. So the items kept from any prefix sparsify that prefix, and never split a
+    component.
 
     Args:
-        n_nodes: Node ids are below this.
-        oversample: The number kept grows in proportion, and the error falls with its root.
-        seed: The source of all coins.
+        n_nodes: The number of nodes. Node ids run from 0 to ``n_nodes - 1``.
+        oversample: The oversampling factor. The number kept grows in proportion to it, and the
+            error falls with its square root.
+        seed: The random seed of the sampling.
 
     Raises:
         ValueError: If an option is out of range.
@@ -52,12 +54,12 @@ class OnlineSampler:
 
     @property
     def n_seen(self) -> int:
-        """The items that have arrived, the ignored ones too."""
+        """The number of items that have arrived, including the ignored ones."""
         return self._store.n_seen
 
     @property
     def n_kept(self) -> int:
-        """The items that were kept."""
+        """The number of items that were kept."""
         return self._n_kept
 
     def update(self, edges: Any, weights: Any = None) -> np.ndarray:
@@ -106,7 +108,7 @@ class OnlineSampler:
         return state | counts | {"online_sketch": self._sketch.copy()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on from a state, with its seed, exactly as if the stream had never stopped.
+        """Resume from a state, with its seed, exactly as if the stream had never stopped.
 
         Raises:
             ValueError: If the state is damaged, is of a newer version, or has other settings.

@@ -11,10 +11,11 @@ from thalweg.sparsify._forest import spanning_forest
 from thalweg.sparsify._machine import COLUMNS, loop, part
 from thalweg.sparsify._sketch import leverages, make_sketch
 
-# A bridge scores 1, give or take the sketch's noise. Below this rate that might not be certainty.
+# A bridge scores 1, up to the sketch's noise. Below this sampling rate it might be dropped.
 _SAFE_RATE = 4.0
 _NEWTON_STEPS = 4
-# How far a degree may stay off, as a share of it; how far a weight may move; the over-relaxation.
+# The relative error allowed in a degree, the factor by which a weight may change, and the
+# over-relaxation factor.
 _SLACK, _REACH, _RELAXATION = 0.02, 3.0, 1.5
 
 
@@ -45,8 +46,8 @@ def _duel(
     carried: np.ndarray, mass: np.ndarray, group: Any, edge: int, chance: float, toss: float
 ) -> int:
     """Let an edge meet the one that its group carries; return the one that is kept now, or -1."""
-    # Without branches, since no processor can predict a coin. A high toss favours the newcomer on
-    # both sides of a total of 1, so that rounding there changes nothing.
+    # The code has no branches, since random ones cannot be predicted. A high random number favours
+    # the new edge on both sides of a total of 1, so that rounding there changes nothing.
     total, old = mass[group] + chance, carried[group]
     full = total >= 1
     swap = (full & (toss * (2 - total) < 1 - chance)) | ((not full) & (toss * total >= mass[group]))
@@ -82,7 +83,8 @@ def _pivot(
 def pivotal_draw(edges: Edges, chances: np.ndarray, degrees: np.ndarray, key: Key) -> np.ndarray:
     """Return a sample with the given chances, by the pivotal method (Deville and Tillé, 1998).
 
-    An edge belongs to its node of least degree, and each node gets its due to within one edge.
+    An edge belongs to its node of least degree, and each node gets its expected number of edges to
+    within one.
     """
     groups = len(degrees) + 1
     # The spare place at the end takes the -1 of a duel that keeps nothing.

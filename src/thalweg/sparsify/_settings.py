@@ -8,14 +8,14 @@ import psutil
 from thalweg._checks import check_integer, check_number
 from thalweg.errors import InputError
 
-# Edges a node at epsilon = 1: a calibration, for graphs and for hypergraphs, and not a proof.
+# Edges per node at epsilon = 1. It is calibrated on graphs and hypergraphs, and not proved.
 _CALIBRATION = 4
 # About what a reduction needs for each node, whether it has edges or not.
 _NODE_BYTES = 700
 
 
 def check_options(budget: int | None, epsilon: float | None, window: int | None, seed: int) -> None:
-    """Refuse what is wrong whatever the number of nodes."""
+    """Raise ``InputError`` for options that are invalid for any number of nodes."""
     if (budget is None) == (epsilon is None):
         raise InputError(f"Give exactly one of budget and epsilon, got {budget=} and {epsilon=}.")
     if epsilon is None:
@@ -30,7 +30,7 @@ def check_options(budget: int | None, epsilon: float | None, window: int | None,
 
 
 def check_nodes(n_nodes: int) -> None:
-    """Refuse a number of nodes that cannot be indexed, or held in this machine's memory."""
+    """Raise ``InputError`` if this many nodes cannot be indexed, or do not fit in memory."""
     check_integer("n_nodes", n_nodes, least=1)
     most = min(2**31 - 1, psutil.virtual_memory().total // _NODE_BYTES)
     if n_nodes > most:
@@ -41,7 +41,7 @@ def check_nodes(n_nodes: int) -> None:
 
 
 def budget_for(n_nodes: int, budget: int | None, epsilon: float | None) -> int:
-    """Return the most edges of a result.
+    """Return the maximum number of edges in a result.
 
     Example:
         >>> budget_for(1000, None, 0.5)

@@ -1,4 +1,4 @@
-"""Effective resistances from twelve numbers a node.
+"""A sketch of effective resistances, with twelve numbers per node.
 
 With F the solver's random currents and ``Y = L⁺ F``, let ``Z = D⁻¹ A Y``. Then
 ``R(u, v) ≈ 1/d_u + 1/d_v + ‖Z_u - Z_v‖²``, whose mean is ``R + 2 w_uv / (d_u d_v)``. The local

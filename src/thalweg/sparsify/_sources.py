@@ -1,4 +1,4 @@
-"""Graphs in memory, in the forms that users hold them, and the way back to each form."""
+"""Converting in-memory graphs from the types that users hold, and results back to those types."""
 
 import functools
 import logging

@@ -25,7 +25,7 @@ from thalweg.sparsify._window import Window
 
 
 class Sparsifier:
-    """What the two sparsifiers share: all but the form of their input and their result."""
+    """The base of both sparsifiers, which differ only in the form of their input and result."""
 
     _HYPER: ClassVar[bool]
 
@@ -54,17 +54,17 @@ class Sparsifier:
 
     @property
     def budget(self) -> int:
-        """The most edges that a result has."""
+        """The maximum number of edges in a result."""
         return self._budget
 
     @property
     def n_seen(self) -> int:
-        """The items that have arrived, the ignored ones too."""
+        """The number of items that have arrived, including the ignored ones."""
         return self._store.n_seen
 
     @property
     def n_stored(self) -> int:
-        """The edges in memory."""
+        """The number of edges in memory."""
         return len(self._store)
 
     def _key(self, purpose: str) -> Key:
@@ -128,7 +128,8 @@ class Sparsifier:
             return error
         if not self._window:
             return error / math.sqrt(1 - self._budget / max(len(stored), self._budget + 1))
-        # A window's store is not close to the truth. Shake it by its own variance to see how far.
+        # A window's store is not close to the true graph. Perturb it by its own variance to
+        # estimate how far it is.
         signs = np.where(coins(self._key("shake"), len(stored)) < 0.5, -1, 1)
         factors = np.maximum(1 + signs * np.sqrt(stored.variance), 1e-3)
         shaken = replace(stored, weights=stored.weights * factors)
@@ -147,7 +148,7 @@ class Sparsifier:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on from a state, with its seed, exactly as if the stream had never stopped.
+        """Resume from a state, with its seed, exactly as if the stream had never stopped.
 
         Raises:
             ValueError: If the state is damaged, is of a newer version, or has other nodes, another
@@ -166,17 +167,18 @@ class Sparsifier:
 class GraphSparsifier(Sparsifier):
     """Keeps a reweighted subgraph with the cuts and the spectrum of a stream of edges.
 
-    An arriving edge is kept with a chance in proportion to its weight times its effective
-    resistance in what is stored. The store holds at most four budgets of edges, and is halved by
-    the same rule when it fills. The result does not depend on how the stream is cut into calls.
+    An arriving edge is kept with a probability in proportion to its weight times its effective
+    resistance in the stored graph. At most ``4 * budget`` edges are stored, and they are halved by
+    the same rule when the store fills. The result does not depend on how the stream is batched.
 
     Args:
-        n_nodes: Node ids are below this.
-        budget: The most edges of a result; at least ``2 * n_nodes``.
+        n_nodes: The number of nodes. Node ids run from 0 to ``n_nodes - 1``.
+        budget: The maximum number of edges in a result; at least ``2 * n_nodes``.
         epsilon: In place of a budget, the error to aim for, at most 1. It means a budget of
             ``4 * n_nodes / epsilon**2``.
-        window: Stand for only this many of the last items. Memory then grows with its logarithm.
-        seed: The source of all coins.
+        window: Sparsify only this many of the last items (a sliding window). Memory then grows with
+            its logarithm.
+        seed: The random seed of the sampling.
 
     Raises:
         ValueError: If an option is out of range, or not exactly one of the first two is given.
@@ -212,9 +214,9 @@ class GraphSparsifier(Sparsifier):
         If no more distinct edges than that have arrived, it is the input.
 
         Args:
-            hold: For a stream that reacts to the results. The last held result is returned again
-                until its error against the store could have grown by this much, so that a reader
-                learns of the coins only now and then.
+            hold: For an adaptive stream, which reacts to the results. The last held result is
+                returned again until its error against the stored graph could have grown by this
+                much, so that the random choices are revealed only rarely.
         """
         return self._result(hold).adjacency(self._n_nodes)
 

@@ -39,7 +39,7 @@ class SavedState:
                 )
 
     def check(self, name: str, sound: object) -> None:
-        """Refuse the state unless an entry is sound."""
+        """Raise ``InputError`` for a damaged entry, unless ``sound`` is true."""
         if not sound:
             raise InputError(f"The state is damaged: {name!r} is missing or is not what was saved.")
 

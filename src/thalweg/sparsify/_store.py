@@ -1,4 +1,4 @@
-"""What is kept of a whole stream: online sampling in front of a store that halves when full."""
+"""The stored sample of a whole stream: online sampling into a store that halves when full."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _FIRST_ROOM, _GROWTH = 2**20, 4
 
 
 class Store:
-    """At most four budgets of edges, which are an unbiased sample, and the exact degrees."""
+    """Holds an unbiased sample of at most ``4 * budget`` edges, and the exact degrees."""
 
     def __init__(
         self, n_nodes: int, budget: int, seed: int, *, hyper: bool, focus: float = 1.0

@@ -1,4 +1,4 @@
-"""What is kept of a stream's last items.
+"""The stored sample of a sliding window over a stream.
 
 An edge is sampled only against younger ones, which outlive it. So whatever has expired, the rest
 is a sample of the window.

@@ -1,4 +1,4 @@
-"""Training on several losses by HARMONIC, by its peers or by fixed weights, with an audit."""
+"""Training on several losses with HARMONIC, its baselines or fixed weights, with an audit."""
 
 from collections.abc import Callable
 from typing import Any
@@ -27,8 +27,8 @@ def _config(jacobian: Tensor) -> Tensor:
     return (jacobian @ direction).sum() * direction
 
 
-def _wide_config(gram: np.ndarray) -> np.ndarray:
-    """The same, at the precision that our HARMONIC has."""
+def _config_float64(gram: np.ndarray) -> np.ndarray:
+    """Return ConFIG's weights in float64, the precision that our HARMONIC uses."""
     norms = np.sqrt(gram.diagonal()).clip(1e-150)
     weights = np.linalg.pinv(gram / norms / norms[:, None], hermitian=True).sum(1) / norms
     return weights * (gram @ weights).sum() / max(weights @ gram @ weights, 1e-300)
@@ -50,7 +50,7 @@ def _upgrad(gram: np.ndarray) -> np.ndarray:
     return np.mean([nnls(root, -column)[0] for column in root.T], 0) + 1 / len(gram)
 
 
-_BY_GRAM = {WIDE_PEER: _wide_config, "PCGrad": _pcgrad, "UPGrad": _upgrad}
+_BY_GRAM = {WIDE_PEER: _config_float64, "PCGrad": _pcgrad, "UPGrad": _upgrad}
 
 
 def combine(method: str, jacobian: Tensor) -> Tensor:
@@ -92,10 +92,10 @@ def train(
     *,
     audited: bool = False,
 ) -> dict[str, Any]:
-    """Return a run's errors, and if ``audited`` the shares of its updates that are faulty.
+    """Return a run's errors, and if ``audited`` the fractions of its updates that are faulty.
 
-    Adam's rate is held, then falls to 0 over the last fifth. The ``weight`` in the settings is that
-    of the conditions against the equations.
+    Adam's learning rate is constant, then falls to 0 over the last fifth. The ``weight`` in the
+    settings is that of the boundary and initial conditions relative to the equations.
     """
     torch.default_generator.manual_seed(seed)
     problem = make(seed)

@@ -1,4 +1,4 @@
-"""A small model of the next character, trained in one pass under a plan."""
+"""A small character-level language model, trained for one epoch under a plan."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -71,7 +71,7 @@ class Characters:
     def race(
         self, plans: Mapping[str, Plan], rates: Sequence[float], seeds: int
     ) -> tuple[dict[str, Any], list[Block]]:
-        """Compare plans with the first, each at its best rate; return the arms and their blocks."""
+        """Compare plans with the first at their best learning rates; return the arms and blocks."""
 
         def arm(plan: Plan) -> Arm:
             return Arm(lambda tuned, seed: self.train(plan, tuned["lr"], seed), {"lr": list(rates)})

@@ -24,7 +24,7 @@ def check_paper(name: str, title: str, *, full: bool) -> tuple[dict[str, Any], l
     except _UNTESTED as missing:
         evidence, findings = Evidence("", {}), [("not tested", str(missing))] * len(paper.claims)
     except Exception as error:
-        # A fault in one check must neither pass for a verdict nor cost the other papers' results.
+        # An error in one check must not pass for a verdict, or lose the other papers' results.
         fault = traceback.format_exc()
         LOG.error("The check of %s broke:\n%s", name, fault)
         broke = f"The check broke: {type(error).__name__}: {error}"

@@ -1,4 +1,4 @@
-"""A click model with one table of IDs, on MovieLens or on made-up ratings of the same shape."""
+"""A click-prediction model with one embedding table, on MovieLens or on synthetic ratings."""
 
 import importlib.util
 import math

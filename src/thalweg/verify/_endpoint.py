@@ -22,7 +22,7 @@ HOW = (
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A proposer, the cap on all of the check's calls, and the folder that keeps what they buy."""
+    """A proposer, the spending cap on all of the check's calls, and the folder of its replies."""
 
     proposer: Any
     cap: float

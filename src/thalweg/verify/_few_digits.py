@@ -33,11 +33,12 @@ class Scale:
 
 
 class _Run:
-    """A model in training, on the whole of its data at each step."""
+    """A model in training, with one full batch per step."""
 
     def __init__(self, model: Denoiser, seed: int) -> None:
         self.model, self.average, self._seed = model, copy.deepcopy(model).eval(), seed
-        # With 0.999 and no clipping the loss often blows up, and a ruined model copies nothing.
+        # With beta2 = 0.999 and no gradient clipping the loss often diverges, and a diverged model
+        # copies nothing.
         self._adam = torch.optim.Adam(model.parameters(), _RATE, (0.9, 0.99), fused=True)
         self._epoch = 0
 
@@ -46,7 +47,7 @@ class _Run:
         weights, shifts = list(self.model.parameters()), []
         averages = [weight.detach() for weight in self.average.parameters()]
         for epoch in range(self._epoch, until):
-            # So that the arms meet the same noise.
+            # Seed each epoch, so that all arms see the same noise.
             torch.default_generator.manual_seed(self._seed * 10**6 + epoch)
             if not isinstance(data, Tensor) and data.set_epoch(epoch):
                 shifts.append(data.shift)

@@ -61,7 +61,7 @@ class KernelDigits:
         return self._directions.T * shares @ self._directions / CLIENTS
 
     def constant_rounds(self, operator: np.ndarray, alpha: float | None = None) -> int:
-        """Return the rounds of a constant server step; by default the one of the best rate."""
+        """Return the rounds that a constant server step needs; by default the fastest such step."""
         values, vectors = np.linalg.eigh(operator)
         factors = np.abs(1 - values * (alpha or 2 / (values[0] + values[-1])))
         start = self.solution @ vectors / np.linalg.norm(self.solution)
@@ -79,7 +79,7 @@ class KernelDigits:
         return None
 
     def tuned_rounds(self, operator: np.ndarray, servers: Iterable[Server], most: int) -> int:
-        """Return the fewest rounds of any of the servers; ``most + 1`` if none arrives."""
+        """Return the fewest rounds of any of the servers; ``most + 1`` if none converges."""
         fewest = most + 1
         for server in servers:
             fewest = self.server_rounds(operator, server, fewest - 1) or fewest

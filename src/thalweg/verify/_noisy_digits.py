@@ -15,11 +15,12 @@ Wrap = Callable[[torch.optim.Optimizer], tuple[Any, int]]
 
 
 class NoisyDigits:
-    """The seed draws the split, the wrong labels, the first weights and the batches."""
+    """The seed determines the split, the wrong labels, the initial weights and the batches."""
 
     def __init__(self) -> None:
         images, labels = load_digits(return_X_y=True)
-        # All pixels alike: one at a time, the rarely inked ones would dwarf the rest.
+        # One mean and deviation serve all pixels. Per pixel, the rarely inked ones would dwarf the
+        # rest.
         images = (images - images.mean()) / images.std()
         self._images, self._labels = torch.tensor(images).float(), torch.tensor(labels)
 

@@ -15,7 +15,10 @@ _BATCH = 200
 
 @dataclass(frozen=True)
 class Setting:
-    """How a run departs from: both labels on every sample, independent, and learned heads."""
+    """A run's options.
+
+    By default every sample has two independent labels, and heads are learned.
+    """
 
     decay: float = 5e-3
     one_label: bool = False

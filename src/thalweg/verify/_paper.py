@@ -1,4 +1,4 @@
-"""What a paper's file is made of."""
+"""The dataclasses that define a paper's check: its claims, experiment and evidence."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -37,7 +37,7 @@ class Evidence:
 
     Attributes:
         scale: The model, the data and the length of the runs, and what that cannot show.
-        figures: All that the rules may go by, in JSON's types.
+        figures: The measurements that the rules judge, in JSON's types.
         blocks: Tables and plots for the report, with every control row.
     """
 

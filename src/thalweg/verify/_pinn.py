@@ -16,7 +16,7 @@ _DECAY = _REYNOLDS / 2 - math.sqrt(_REYNOLDS**2 / 4 + 4 * math.pi**2)
 
 
 class Net(nn.Module):
-    """Three tanh layers from Glorot's start, which can carry their derivatives forward."""
+    """Three tanh layers with Glorot initialisation, and forward-mode derivatives."""
 
     def __init__(self, outputs: int) -> None:
         super().__init__()

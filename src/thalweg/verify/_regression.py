@@ -34,7 +34,9 @@ class Regression:
         return np.asarray(errors @ self.spectrum)
 
     def risks(self, plan: Plan, lr: Any, *, normalised: bool = False) -> np.ndarray:
-        """Return the risk after each step. ``lr`` is the peak rate, or a column of them.
+        """Return the risk after each step.
+
+        ``lr`` is the peak learning rate, or a column of them.
 
         Normalised SGD divides each step by :meth:`gradient_norm`.
         """

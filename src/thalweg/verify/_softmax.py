@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, one_hot, softshrink
 
 from thalweg.distributed import L1, EControl, TopK
 
-# From the weights, the rate, the penalty and the number of workers, to a step on their gradients.
+# Maps the weights, the learning rate, the penalty and the number of workers to a function that
+# takes a step on their gradients.
 Method = Callable[[Tensor, float, float, int], Callable[[Tensor], object]]
 RATIO = 0.05
 _CLASSES = 10
@@ -103,12 +104,12 @@ def ours(*, feedback: str = "econtrol", eta: float | None = None) -> Method:
 
 
 def proximal_sgd(weights: Tensor, lr: float, penalty: float, workers: int) -> Callable:
-    """An uncompressed step, and then the prox."""
+    """Return proximal SGD: an uncompressed step, and then the prox."""
     return lambda sent: weights.copy_(softshrink(weights - lr * sent.mean(0), lr * penalty))
 
 
 def dual_averaging(weights: Tensor, lr: float, penalty: float, workers: int) -> Callable:
-    """The prox of the sum of all uncompressed steps."""
+    """Return dual averaging: the prox of the sum of all uncompressed steps."""
     total, threshold = weights.clone(), 0.0
 
     def step(gradients: Tensor) -> None:
@@ -120,7 +121,7 @@ def dual_averaging(weights: Tensor, lr: float, penalty: float, workers: int) -> 
 
 
 def proximal_ef(weights: Tensor, lr: float, penalty: float, workers: int) -> Callable:
-    """Each worker sends the top of its gradient plus what it still owes."""
+    """Return error feedback: each worker sends the top-k of its gradient plus its residual."""
     owed = weights.new_zeros(workers, *weights.shape)
     move = proximal_sgd(weights, lr, penalty, workers)
 
@@ -132,7 +133,7 @@ def proximal_ef(weights: Tensor, lr: float, penalty: float, workers: int) -> Cal
 
 
 def proximal_ef21(weights: Tensor, lr: float, penalty: float, workers: int) -> Callable:
-    """Each worker sends the top of the change in its gradient."""
+    """Return EF21: each worker sends the top-k of the change in its gradient."""
     known = weights.new_zeros(workers, *weights.shape)
     move = proximal_sgd(weights, lr, penalty, workers)
     return lambda gradients: move(known.add_(_top(gradients - known)))

@@ -1,4 +1,4 @@
-"""The public function. It checks its options before any heavy library is loaded."""
+"""The ``verify`` function, which checks its options before any heavy library is loaded."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -25,8 +25,8 @@ def verify(
 
     Args:
         names: The papers, from :func:`list_papers`. None means all.
-        full: More seeds, whole grids and longer runs.
-        report: An HTML file to write. It is written anew after each paper.
+        full: Whether to use more seeds, whole hyperparameter grids and longer runs.
+        report: An HTML file to write. It is rewritten after each paper.
         force: Write over an existing report.
         on_paper: Called with each paper's entry as soon as it is checked.
 

@@ -71,12 +71,12 @@ class Tail:
     def run(
         self, lr: float, steps: int, seed: int, options: dict[str, Any] | None
     ) -> dict[str, Any]:
-        """Return a run's scores. ``options`` are INSTANT's; a rate of 0 trains the head only."""
+        """Return a run's scores. ``options`` are INSTANT's, and ``lr=0`` trains only the head."""
         torch.default_generator.manual_seed(seed)
         blocks, width = copy.deepcopy(self._blocks).requires_grad_(lr > 0), self._features.shape[2]
         head: Any = nn.Sequential(nn.BatchNorm1d(width), nn.Linear(width, 10))
-        # The early features vary so little that what a short run leaves of a start at 1 would
-        # swamp their variance, and flatten the test logits.
+        # The early features vary so little that, after a short run, what remains of an initial
+        # running variance of 1 would swamp theirs, and flatten the test logits.
         head[0].running_var.zero_()
         model, found = nn.ModuleList([blocks, head]).train(), dict[str, Any]()
 
