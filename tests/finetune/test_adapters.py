@@ -113,7 +113,7 @@ def test_any_adapter_is_merged_for_the_other_optimizers_and_for_export(llama, tu
 
 def test_an_adapter_that_would_act_otherwise_than_in_peft_is_refused(llama, tune, tmp_path):
     peft_adapter(llama, tmp_path / "head", modules_to_save=["lm_head"])
-    with pytest.raises(ValueError, match="one matrix in its base model"):
+    with pytest.raises(ValueError, match="tied in its base model"):
         tune(tmp_path / "head", optimizer=None)
     peft_adapter(llama, folder := tmp_path / "renamed")
     tensors = load_file(path := folder / "adapter_model.safetensors")

@@ -69,7 +69,7 @@ def test_float32_counts_the_square_of_the_length(plan, tmp_path):
 def test_the_command_prints_the_plan_and_asks_for_the_cards_size(plan):
     command = ("-m", "thalweg", "finetune", *plan.arguments, "--dry-run", "--device", "cuda")
     shown = processes.succeed(*command, "--memory", "24GiB").stdout
-    for words in ("resident", "tokens", "recomputed", "Device memory", "Host memory", "Disk"):
+    for words in ("resident", "tokens", "checkpointing", "Device memory", "Host memory", "Disk"):
         assert words in shown
     with pytest.raises(ValueError, match="give --memory its size"):
         preview(*plan.arguments, device="cuda")

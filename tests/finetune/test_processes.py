@@ -47,7 +47,7 @@ def test_the_command_speaks_once_and_a_tie_moves_nothing(model_folder, rows_file
         "-m", "thalweg", "finetune", model, rows_file, *flags, ranks=2, cold=True
     )
     assert json.loads(done.stdout) == json.loads((out / "run.json").read_text())
-    assert done.stderr.count("Two voters tie") == 1
+    assert done.stderr.count("With two processes, --reduce vote ties") == 1
     name = "model.layers.1.mlp.up_proj.weight"
     still = tiny.saved_weights(model)[name] == tiny.saved_weights(out)[name]
     assert 0.05 < still.float().mean() < 0.6

@@ -110,7 +110,7 @@ def test_the_forecast_is_that_of_the_largest_batch(tmp_path):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"seesaw": True, "minutes": 1}, "plans ahead"),
+        ({"seesaw": True, "minutes": 1}, "needs the number of steps"),
         ({"max_batch_size": 9}, "cap of --seesaw"),
         ({"plan": "plan.csv", "epochs": 2}, "drop --epochs"),
         ({"plan": "plan.csv", "seesaw": True}, "drop --seesaw"),

@@ -1,4 +1,4 @@
-"""The list of commands."""
+"""The root of the ``thalweg`` command, which registers every subcommand."""
 
 from typing import Annotated
 

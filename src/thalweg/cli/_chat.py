@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = ("revision", "load_in_4bit", "dtype", "device", "chat_template", "trust_remote_code")
 _HELP = {
-    "load_in_4bit": "Hold the layers' weights in 4 bits.",
+    "load_in_4bit": "Load the layers' weights in 4 bits.",
     "dtype": "float32, bfloat16 or float16. [default: the checkpoint's]",
 }
 
@@ -30,9 +30,10 @@ def command(
     *,
     system: Annotated[str | None, option("The system message.", "TEXT")] = None,
     temperature: Annotated[
-        float | None, option("0 always takes the likeliest token. [default: the model's]", "X")
+        float | None,
+        option("The sampling temperature; 0 is greedy decoding. [default: the model's]", "X"),
     ] = None,
-    max_new_tokens: Annotated[int, option("The longest answer.", "N")] = 1024,
+    max_new_tokens: Annotated[int, option("The most tokens in an answer.", "N")] = 1024,
     history: Annotated[bool, option("Show the model the earlier turns.")] = True,
     **options: Any,
 ) -> None:

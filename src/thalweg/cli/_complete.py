@@ -14,16 +14,20 @@ _SHOWN = 20
 
 
 def command(
-    data: Annotated[str, Argument(help="A table or a .npy, with gaps.", metavar="IN")],
-    out: Annotated[str, Argument(help="The file to write, in the same form.")],
+    data: Annotated[
+        str, Argument(help="A table or a .npy file with missing values.", metavar="IN")
+    ],
+    out: Annotated[str, Argument(help="The file to write, in the same format.")],
     *,
     id_column: table.IdColumn = None,
-    depth: Annotated[int, option("The number of factors; 2 is the nuclear norm.", "N")] = 3,
-    max_rank: Annotated[int, option("The highest rank.", "N")] = 30,
-    seed: Annotated[int, option("Decides the held-out cells.", "N")] = 0,
+    depth: Annotated[
+        int, option("The number of matrix factors; 2 gives the nuclear norm.", "N")
+    ] = 3,
+    max_rank: Annotated[int, option("The highest rank to fit.", "N")] = 30,
+    seed: Annotated[int, option("The random seed, which picks the held-out cells.", "N")] = 0,
     missing: Annotated[
         list[str] | None,
-        option("Another mark of a gap, such as ? or -999; repeatable.", "TEXT"),
+        option("Another marker of a missing value, such as ? or -999; repeatable.", "TEXT"),
     ] = None,
     text_column: table.TextColumns = None,
     header: table.Header = None,
@@ -33,10 +37,10 @@ def command(
     force: Replace = False,
     as_json: AsJson = False,
 ) -> None:
-    """Fill the gaps in a table of numbers and categories, and test how well that works.
+    """Fill the missing values in a table of numbers and categories, and measure the error.
 
-    A gap is an empty cell, NA, NaN or null. Columns may be in any units. Ids, free text and any
-    --text-column pass through, and every cell that is no gap is written as it was.
+    A missing value is an empty cell, NA, NaN or null. Columns may be in any units. Ids, free text,
+    any --text-column and every cell that has a value are written unchanged.
 
     \b
     Example:

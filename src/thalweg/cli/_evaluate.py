@@ -15,12 +15,12 @@ from thalweg.finetune import evaluate
 from thalweg.finetune.options import EVALUATE_OPTIONS
 
 _HELP = {
-    "load_in_4bit": "Hold the layers' weights in 4 bits.",
+    "load_in_4bit": "Load the layers' weights in 4 bits.",
     "dtype": "float32, bfloat16 or float16. [default: the checkpoint's]",
-    "plain_dpo": "For pairs: the chosen answer wins, whatever its safety flags.",
+    "plain_dpo": "For preference pairs: always prefer the chosen answer, ignoring safety flags.",
     "force": "Write over an existing --out.",
 }
-# Each figure's title, and whether it is a share.
+# Each metric's title, and whether it is shown as a percentage.
 _FIGURES = {
     "loss": ("Loss", False),
     "perplexity": ("Perplexity", False),
@@ -35,14 +35,23 @@ def command(
     model: shared.Model,
     data: Annotated[str, Argument(help="A file, a folder, or a data set on the hub.")],
     *,
-    baseline: Annotated[str | None, option("A model to compare with, row by row.", "MODEL")] = None,
+    baseline: Annotated[
+        str | None, option("A second model to compare with, on the same rows.", "MODEL")
+    ] = None,
     out: Annotated[str | None, option("Save each row's answer, as JSON Lines.", "FILE")] = None,
-    answers: Annotated[bool, option("Generate greedy answers, for the exact match.")] = True,
+    answers: Annotated[
+        bool, option("Generate answers by greedy decoding, to measure exact match.")
+    ] = True,
     answer_pattern: Annotated[
-        str | None, option("Compare only the last match of this, or its first group.", "REGEX")
+        str | None,
+        option(
+            "Compare only the last match of this regular expression, or that match's first group.",
+            "REGEX",
+        ),
     ] = None,
     max_new_tokens: Annotated[
-        int | None, option("The longest answer. [default: about twice the wanted one]", "N")
+        int | None,
+        option("The most tokens in an answer. [default: about twice the reference answer's]", "N"),
     ] = None,
     batch_size: Annotated[int, option("The most answers to generate at once.", "N")] = 32,
     limit: Annotated[

@@ -23,55 +23,100 @@ _STOPS = {
 
 
 def command(
-    env: Annotated[str, Argument(help="A Gymnasium id, or module:Name-v0 for one of your own.")],
+    env: Annotated[
+        str, Argument(help="A Gymnasium id, or module:Name-v0 for your own environment.")
+    ],
     *,
     out: Annotated[str, option("The run folder.", "DIR")],
-    provider: Annotated[str | None, option("openai or anthropic. [default: tune]", "NAME")] = None,
+    provider: Annotated[
+        str | None,
+        option("The LLM provider: openai or anthropic. [default: none; tune with CMA-ES]", "NAME"),
+    ] = None,
     model: Annotated[str | None, option("The provider's model.", "NAME")] = None,
     price: Annotated[
-        tuple[float, float] | None, option("Of a million input and output tokens.", "IN OUT")
+        tuple[float, float] | None,
+        option(
+            "The price in USD of a million input tokens and of a million output tokens.", "IN OUT"
+        ),
     ] = None,
-    max_spend: Annotated[float | None, option("The cap on the folder's cost.", "USD")] = None,
-    base_url: Annotated[str | None, option("Another server with that protocol.", "URL")] = None,
-    start: Annotated[str | None, option("A program that defines act(obs, memory).", "FILE")] = None,
+    max_spend: Annotated[
+        float | None, option("The most that the run in this folder may spend in total.", "USD")
+    ] = None,
+    base_url: Annotated[
+        str | None, option("The URL of another server with the provider's API.", "URL")
+    ] = None,
+    start: Annotated[
+        str | None, option("The program to start from, which defines act(obs, memory).", "FILE")
+    ] = None,
     description: Annotated[
-        str | None, option("The task, for the model. [default: ENV's docstring]", "TEXT")
+        str | None, option("The task description for the model. [default: ENV's docstring]", "TEXT")
     ] = None,
-    proposals: Annotated[int | None, option("Replies in all. [default: 200]", "N")] = None,
-    population: Annotated[int, option("Survivors, and replies a generation.", "N")] = 16,
-    concurrency: Annotated[int, option("Calls in flight at once.", "N")] = 4,
-    pictures: Annotated[bool, option("Show the model a parent's worst episode.")] = True,
+    proposals: Annotated[
+        int | None, option("The total number of programs to ask the model for. [default: 200]", "N")
+    ] = None,
+    population: Annotated[
+        int,
+        option("How many programs survive each generation, and how many are proposed in it.", "N"),
+    ] = 16,
+    concurrency: Annotated[int, option("The number of concurrent API calls.", "N")] = 4,
+    pictures: Annotated[
+        bool, option("Show the model a picture of the parent program's worst episode.")
+    ] = True,
     max_tokens: Annotated[
-        int | None, option("The longest reply, with reasoning. [default: up to 25000]", "N")
+        int | None,
+        option("The most tokens in a reply, including reasoning. [default: up to 25000]", "N"),
     ] = None,
     reasoning_effort: Annotated[
         str | None, option("low, medium, high and so on. [default: the model's]", "LEVEL")
     ] = None,
-    image_tokens: Annotated[int, option("The most that a picture counts as.", "N")] = 40000,
-    episodes: Annotated[int | None, option("For tune: episodes. [default: 2000]", "N")] = None,
-    target: Annotated[float | None, option("For tune: stop at this score.", "SCORE")] = None,
+    image_tokens: Annotated[
+        int, option("The most tokens that one picture is assumed to cost.", "N")
+    ] = 40000,
+    episodes: Annotated[
+        int | None,
+        option("Without --provider: the number of episodes to tune for. [default: 2000]", "N"),
+    ] = None,
+    target: Annotated[
+        float | None, option("Without --provider: stop at this training score.", "SCORE")
+    ] = None,
     plain: Annotated[
-        bool, Option("--plain", help="LunarLander or CarRacing without the paper's rules.")
+        bool, Option("--plain", help="Run LunarLander or CarRacing without the paper's rules.")
     ] = False,
-    max_steps: Annotated[int | None, option("Steps an episode. [default: ENV's]", "N")] = None,
-    train_seeds: Annotated[int | None, option("Episodes that select. [default: 32]", "N")] = None,
-    test_seeds: Annotated[int | None, option("Held-out episodes. [default: 100]", "N")] = None,
-    seconds: Annotated[float, option("A program's own time in an evaluation.", "S")] = 30.0,
-    memory_mb: Annotated[int, option("A program's address space.", "MB")] = 1024,
+    max_steps: Annotated[
+        int | None, option("The most steps in an episode. [default: ENV's]", "N")
+    ] = None,
+    train_seeds: Annotated[
+        int | None,
+        option("The number of training episodes, which select the programs. [default: 32]", "N"),
+    ] = None,
+    test_seeds: Annotated[
+        int | None, option("The number of held-out test episodes. [default: 100]", "N")
+    ] = None,
+    seconds: Annotated[
+        float, option("The time limit for a program's own code in one evaluation.", "S")
+    ] = 30.0,
+    memory_mb: Annotated[int, option("The limit on a program's address space.", "MB")] = 1024,
     isolation: Annotated[
-        str, option("sandbox, or process, which guards against accidents only.", "NAME")
+        str,
+        option(
+            "How programs are isolated: sandbox, or process, which guards against accidents only.",
+            "NAME",
+        ),
     ] = "sandbox",
-    seed: Annotated[int, option("The source of the search's random numbers.", "N")] = 0,
-    encoding: Annotated[str | None, option("That of --start, such as cp1251.", "NAME")] = None,
+    seed: Annotated[int, option("The random seed of the search.", "N")] = 0,
+    encoding: Annotated[
+        str | None, option("The text encoding of --start, such as cp1251.", "NAME")
+    ] = None,
     as_json: shared.AsJson = False,
     force: shared.Force = False,
 ) -> None:
     """Find a short Python program that controls a Gymnasium environment.
 
-    With --provider, a model writes and revises programs from pictures of their worst episodes
-    (MLES). They run in a sandbox, and no call is made that could pass --max-spend. The key comes
-    from OPENAI_API_KEY or ANTHROPIC_API_KEY. Without a provider, CMA-ES tunes the constants of one
-    program, which is not the paper's method. The same command again resumes.
+    With --provider, a language model writes and revises programs from pictures of their worst
+    episodes (MLES). The programs run in a sandbox, and no API call is made that could exceed
+    --max-spend. The API key comes from OPENAI_API_KEY or ANTHROPIC_API_KEY. Without a provider,
+    CMA-ES tunes the constants of one program, which is not the paper's method. Repeat the command
+    to resume.
 
     ENV is a Gymnasium id, or module:Name-v0 for one of your own. LunarLander-v3 and CarRacing-v3
     have the paper's rules, scores and pictures.
@@ -83,7 +128,7 @@ def command(
         --model gpt-4o-mini --price 0.15 0.60 --max-spend 2
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
     options = {name: value for name, value in locals().items() if name not in _NOT_PASSED_ON}
-    # An environment's own prints are no results.
+    # Whatever the environment prints goes to stderr, since stdout is for results.
     with running(), progress_display(_describe) as show, contextlib.redirect_stdout(sys.stderr):
         from thalweg.policy import Limits, evolve
 

@@ -28,12 +28,12 @@ def command(
         str | None,
         option(
             "f32, f16, bf16 or q8_0; with llama.cpp on the PATH also q4_k_m and the like. "
-            "[default: the model's own type]",
+            "[default: the model's dtype]",
             "TYPE",
         ),
     ] = None,
     base: Annotated[
-        str | None, option("For an unfinished run: its source model, if that has moved.", "MODEL")
+        str | None, option("For an unfinished run: its base model, if that has moved.", "MODEL")
     ] = None,
     as_json: shared.AsJson = False,
     **options: Any,

@@ -20,18 +20,27 @@ _LONGEST_EXAMPLE = 2000
 @with_run_options(FIELDS)
 def command(
     context: Context,
-    model: Annotated[str | None, Argument(help="A hub name or a folder.")] = None,
-    data: Annotated[list[str] | None, Argument(help="Files, folders or hub data sets.")] = None,
+    model: Annotated[
+        str | None, Argument(help="A model's name on the Hugging Face Hub, or its folder.")
+    ] = None,
+    data: Annotated[
+        list[str] | None, Argument(help="Data files, folders, or data sets on the hub.")
+    ] = None,
     *,
-    config: Annotated[str | None, shared.option("Options in YAML; a flag wins.", "FILE")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be trained.")] = False,
+    config: Annotated[
+        str | None, shared.option("A YAML file of options. A flag overrides the file.", "FILE")
+    ] = None,
+    dry_run: Annotated[
+        bool,
+        Option("--dry-run", help="Show the data, steps and memory estimate, and do not train."),
+    ] = False,
     as_json: shared.AsJson = False,
     **options: Any,
 ) -> None:
     """Train every weight of a language model in the memory that you have.
 
     DATA holds text, prompts with answers, chats or preference pairs, as JSON Lines, JSON, CSV, TSV,
-    Parquet, .txt or .md. The same command again resumes an unfinished run.
+    Parquet, .txt or .md. Repeat the command to resume an unfinished run.
 
     \b
     Examples:
@@ -96,8 +105,8 @@ def _print_preview(found: dict[str, Any]) -> None:
             "Steps": f"{steps}, with a batch of {found['batch_size']}{growth} and about "
             f"{found['tokens_per_step']:,} tokens",
             "Optimizer": found["optimizer"],
-            "Placement": f"{found['strategy']}, with {found['weight_dtype']} weights and up to "
-            f"{found['recomputed_layers']} layers recomputed",
+            "Placement": f"{found['strategy']}, with {found['weight_dtype']} weights and gradient "
+            f"checkpointing on up to {found['recomputed_layers']} layers",
             "Peak memory" if on_cpu else "Device memory": f"about {_mib(found['memory_bytes'])}; "
             f"the weights are {_mib(found['weight_bytes'])}",
             "Host memory": None if on_cpu else f"about {_mib(found['host_memory_bytes'])}",
@@ -130,7 +139,7 @@ def _print_record(record: dict[str, Any], out: Path) -> None:
         return f"{before:.4f} before, {ending} after"
 
     whole = " for the whole process" if record["settings"]["device"] == "cpu" else ""
-    # A run that an earlier release finished has neither.
+    # The record of a run that an earlier release finished has neither key.
     chat, judged = record.get("chat"), "eval_change_interval" in record
     print_fields(
         {

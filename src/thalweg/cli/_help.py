@@ -1,4 +1,4 @@
-"""Plain help, mended for typer 0.20 (at which Flower holds it) under click 8.5."""
+"""Fixes for the plain help of typer 0.20 (the version that Flower pins) under click 8.5."""
 
 import inspect
 from typing import Any, get_args
@@ -7,7 +7,11 @@ from typer.core import TyperCommand
 
 
 class Command(TyperCommand):
-    """That pair drops the arguments' help, and escapes brackets for markup that is switched off."""
+    """A command whose help keeps the arguments' text and does not escape brackets.
+
+    Under those versions the arguments' help is dropped, and brackets are escaped for Rich markup
+    even though that is switched off.
+    """
 
     def get_help(self, ctx: Any) -> str:
         """Return the help."""
@@ -23,4 +27,4 @@ class Command(TyperCommand):
         return inspect.cleandoc(self.help or "").partition("\n")[0]
 
     def format_arguments(self, ctx: Any, formatter: Any) -> None:
-        """Leave them to typer, which lists them with the options."""
+        """Write nothing, since typer lists the arguments together with the options."""

@@ -18,20 +18,33 @@ _TRUST = {
 
 
 def command(
-    data: Annotated[str, Argument(help="A table or a .npy, with a row for each item.")],
+    data: Annotated[str, Argument(help="A table or a .npy file, with a row for each item.")],
     out: Annotated[str, Argument(help="The CSV to write: query,rank,neighbor,distance.")],
     *,
     queries: Annotated[
-        str | None, option("Rows to search for. [default: each of DATA, without itself]", "FILE")
+        str | None,
+        option(
+            "A file of query rows. [default: each row of DATA, searched among the others]", "FILE"
+        ),
     ] = None,
-    k: Annotated[int, Option("-k", "--neighbors", help="Neighbours a query.", metavar="N")] = 5,
+    k: Annotated[
+        int,
+        Option("-k", "--neighbors", help="The number of neighbours for each query.", metavar="N"),
+    ] = 5,
     id_column: table.IdColumn = None,
-    rank: Annotated[int | None, option("Directions to keep. [default: found]", "N")] = None,
-    noise: Annotated[
-        float | None, option("The noise's deviation; 0 for clean data. [default: found]", "X")
+    rank: Annotated[
+        int | None, option("The number of principal directions to keep. [default: estimated]", "N")
     ] = None,
-    method: Annotated[str, option("shrink, project or split.", "NAME")] = "shrink",
-    seed: Annotated[int, option("For the diagnosis, and the halves of split.", "N")] = 0,
+    noise: Annotated[
+        float | None,
+        option("The standard deviation of the noise; 0 for clean data. [default: estimated]", "X"),
+    ] = None,
+    method: Annotated[
+        str, option("The denoising method: shrink, project or split.", "NAME")
+    ] = "shrink",
+    seed: Annotated[
+        int, option("The random seed for the diagnosis and for --method split.", "N")
+    ] = 0,
     text_column: table.TextColumns = None,
     header: table.Header = None,
     separator: table.Separator = None,
@@ -43,7 +56,7 @@ def command(
     """Find each row's nearest neighbours in noisy data, and whether they can be trusted.
 
     The noise must be about equal in all columns. Rows are numbered from 0, unless --id-column
-    labels them. A .npy may be larger than the memory.
+    labels them. A .npy file may be larger than RAM.
 
     \b
     Example:

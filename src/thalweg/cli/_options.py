@@ -11,7 +11,9 @@ def option(text: str, metavar: str | None = None) -> Any:
 
 
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Model = Annotated[str, Argument(help="A hub name or a folder.")]
-Encoding = Annotated[str | None, option("The data's encoding, such as cp1251.", "NAME")]
-Force = Annotated[bool, Option("--force", help="Start afresh in a folder in use.")]
+Model = Annotated[str, Argument(help="A model's name on the Hugging Face Hub, or its folder.")]
+Encoding = Annotated[str | None, option("The data's text encoding, such as cp1251.", "NAME")]
+Force = Annotated[
+    bool, Option("--force", help="Start a new run even if the output folder is not empty.")
+]
 Replace = Annotated[bool, Option("--force", help="Write over existing results.")]

@@ -17,18 +17,24 @@ _MOST_STAGES = 9
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None)
 
-Total = Annotated[int, option("Samples (not tokens) to train on, over all epochs.", "D")]
+Total = Annotated[
+    int, option("The number of samples (not tokens) to train on, over all epochs.", "D")
+]
 Out = Annotated[str | None, option("Write the plan, as CSV.", "FILE")]
 Plot = Annotated[str | None, option("Draw the plan, as .png, .svg or .pdf.", "FILE")]
-Schedule = Annotated[str, option("constant, cosine, linear or wsd.", "NAME")]
-Warmup = Annotated[float, option("The share of the run that warms up.", "SHARE")]
-Decay = Annotated[float, option("For wsd: the share of the run that decays.", "SHARE")]
-Final = Annotated[float, option("The rate at the end, over the peak.", "FACTOR")]
+Schedule = Annotated[
+    str, option("The learning rate schedule: constant, cosine, linear or wsd.", "NAME")
+]
+Warmup = Annotated[float, option("The fraction of the run that is learning rate warm-up.", "SHARE")]
+Decay = Annotated[
+    float, option("For wsd: the fraction of the run in which the learning rate decays.", "SHARE")
+]
+Final = Annotated[float, option("The final learning rate, as a fraction of the peak.", "FACTOR")]
 
 
 @app.callback()
 def _plan() -> None:
-    """Plan how the batch grows over a run.
+    """Return each tensor's dtype. ``asked`` replaces the main one; wider tensors keep theirs.
 
     Example: thalweg plan seesaw --schedule cosine --batch-size 256 --total-samples 1000000
     """
@@ -37,21 +43,27 @@ def _plan() -> None:
 @app.command("seesaw", cls=Command, no_args_is_help=True)
 def _seesaw(
     *,
-    batch_size: Annotated[int, option("The batch that works now, over all devices.", "B")],
+    batch_size: Annotated[int, option("The global batch size that you train with now.", "B")],
     total_samples: Total,
     schedule: Schedule = "cosine",
     warmup: Warmup = 0.1,
     decay: Decay = 0.2,
     final_factor: Final = 0.0,
-    max_batch_size: Annotated[int | None, option("The cap. [default: 4 B]", "N")] = None,
-    multiple_of: Annotated[int, option("Your micro-batch times your devices.", "N")] = 1,
-    rule: Annotated[str, option("sqrt for Adam, linear for plain SGD.", "NAME")] = "sqrt",
+    max_batch_size: Annotated[
+        int | None, option("The largest batch size. [default: 4 times --batch-size]", "N")
+    ] = None,
+    multiple_of: Annotated[
+        int, option("Keep batch sizes a multiple of this: micro-batch size times devices.", "N")
+    ] = 1,
+    rule: Annotated[
+        str, option("The learning rate scaling rule: sqrt for Adam, linear for plain SGD.", "NAME")
+    ] = "sqrt",
     out: Out = None,
     plot: Plot = None,
     force: Replace = False,
     as_json: shared.AsJson = False,
 ) -> None:
-    """Turn a schedule's decay into batch growth, for the same loss in fewer steps.
+    """Replace learning rate decay with batch size growth, for the same loss in fewer steps.
 
     \b
     Example:
@@ -81,22 +93,36 @@ def _seesaw(
 
 @app.command("switch", cls=Command, no_args_is_help=True)
 def _switch(
-    curves: Annotated[list[str], Argument(help="The pilots' logs.", metavar="CURVE...")],
+    curves: Annotated[
+        list[str], Argument(help="The loss logs of the pilot runs.", metavar="CURVE...")
+    ],
     *,
     total_samples: Total,
     batch_sizes: Annotated[
-        str | None, option("The sizes to choose from. [default: the pilots' extremes]", "B,B")
+        str | None,
+        option(
+            "The batch sizes to choose from. [default: the pilots' smallest and largest]", "B,B"
+        ),
     ] = None,
-    max_steps: Annotated[int | None, option("The most optimizer steps.", "N")] = None,
+    max_steps: Annotated[
+        int | None, option("The most optimizer steps that the plan may take.", "N")
+    ] = None,
     pilot_batch: Annotated[
         list[str] | None,
-        option("For each pilot: 256, 256,2048@STEP, a plan's file, or auto (its log).", "SIZES"),
+        option(
+            "Each pilot's batch size: 256, 256,2048@STEP, a plan file, or auto to read it from "
+            "the log.",
+            "SIZES",
+        ),
     ] = None,
     column: Annotated[
-        list[str] | None, option("For each pilot: its column of losses, or its run.", "NAME")
+        list[str] | None,
+        option("For each pilot: the name of its loss column, or of its run.", "NAME"),
     ] = None,
     step_column: Annotated[str | None, option("The column of optimizer steps.", "NAME")] = None,
-    skip: Annotated[float, option("The share of each pilot to leave out.", "SHARE")] = 0.05,
+    skip: Annotated[
+        float, option("The fraction at the start of each pilot to leave out of the fit.", "SHARE")
+    ] = 0.05,
     schedule: Schedule = "constant",
     warmup: Warmup = 0.0,
     decay: Decay = 0.2,
@@ -108,10 +134,11 @@ def _switch(
     force: Replace = False,
     as_json: shared.AsJson = False,
 ) -> None:
-    """Fit a scaling law to a few short runs, and find when to raise the batch.
+    """Fit a scaling law to a few short pilot runs, and find when to raise the batch size.
 
-    Give it a pilot at a small batch, one at a large batch, and one that switches. Each is an export
-    of W&B or TensorBoard, a trainer_state.json, or a folder of thalweg finetune.
+    Give it one pilot run with a small batch size, one with a large one, and one that switches. Each
+    is an export of W&B or TensorBoard, a trainer_state.json, or an output folder of thalweg
+    finetune.
 
     \b
     Example:
@@ -151,7 +178,7 @@ def _print_plan(found: dict[str, Any], fields: dict[str, str]) -> None:
     print_fields({"Schedule": found["schedule"]} | fields | files)
     stages, total = found["stages"], found["total_samples"]
     remarks = []
-    # A lone step at either end only makes the total come out right.
+    # A single short step at either end exists only to make the total number of samples exact.
     if len(stages) > 1 and sum(stages[-1]) == total:
         *stages, (_, size) = stages
         remarks.append(f"the last step takes {size:,}")
@@ -171,7 +198,7 @@ def _print_plan(found: dict[str, Any], fields: dict[str, str]) -> None:
 def _print_switch(found: dict[str, Any], near: float) -> None:
     fields = {"Steps": f"{found['steps']:,}"}
     if found["peak_lr"] is not None:
-        fields["Peak rate"] = f"{found['peak_lr']:g}, the pilots' highest; train with it"
+        fields["Learning rate"] = f"{found['peak_lr']:g}, the pilots' highest; use it as the peak"
     if (switch := found["switch"]) is not None:
         low, high = switch["span"]
         at = f"at {switch['share']:.1%} of the data"

@@ -1,4 +1,4 @@
-"""A run's progress: a bar on a terminal, and a line now and then in a log."""
+"""Show a run's progress: a bar on a terminal, and a periodic line in a log."""
 
 import contextlib
 import datetime
@@ -19,7 +19,7 @@ _WINDOW = 20
 def progress_display(
     describe: Callable[[deque[dict[str, Any]]], str],
 ) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Yield the function to call after each step. ``describe`` puts the latest ones in words."""
+    """Yield a callback for each step. ``describe`` turns the latest steps into the bar's text."""
     recent: deque[dict[str, Any]] = deque(maxlen=_WINDOW)
     columns = (BarColumn(None), TaskProgressColumn(), TextColumn("{task.description}"))
     bar = Progress(*columns, console=ERR, auto_refresh=False, redirect_stdout=False)
@@ -48,7 +48,7 @@ def progress_display(
 
 
 def describe_training(recent: deque[dict[str, Any]]) -> str:
-    """Return the step, the loss, the pace, the memory and the time left."""
+    """Return the step, the loss, the throughput, the peak memory and the time left."""
     first, last = recent[0], recent[-1]
     losses = [step["loss"] for step in recent if step["loss"] is not None]
     seconds = sum(step["seconds"] for step in recent)

@@ -58,12 +58,12 @@ def with_config_file(context: Context, path: str | None, values: dict[str, Any])
 
 
 def as_argument(path: str) -> str:
-    """Return a path that a command cannot take for an option."""
+    """Return the path with ``./`` in front if a command would mistake it for an option."""
     return f"./{path}" if path.startswith("-") else path
 
 
 def next_commands(config: Mapping[str, Any], out: Path) -> dict[str, str]:
-    """Return what to run after training, by what it is for."""
+    """Return the commands to suggest after training, keyed by their purpose."""
     folder = as_argument(str(out))
     held_out = config["eval_data"] or "TEST_DATA"
     baseline = ["--baseline", as_argument(config["model"])] if not config.get("revision") else []

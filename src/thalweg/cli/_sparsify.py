@@ -12,7 +12,7 @@ from thalweg.cli._options import option
 from thalweg.cli._progress import progress_display
 from thalweg.cli._terminal import OUT, print_json, running, safe
 
-# Each pass's words, and the part of the bar that it takes.
+# For each pass: its label, and the start and length of its part of the progress bar.
 _PASSES = {"labels": ("numbering the nodes", 0.0, 0.35), "edges": ("sparsifying", 0.35, 0.6)}
 _SHOWN_LABELS = 10
 
@@ -20,43 +20,61 @@ _SHOWN_LABELS = 10
 def command(
     source: Annotated[
         Path,
-        Argument(metavar="IN", help="SNAP, CSV, MatrixMarket, hMETIS or HIF, plain or compressed."),
+        Argument(
+            metavar="IN",
+            help="The graph: SNAP, CSV, MatrixMarket, hMETIS or HIF, plain or compressed.",
+        ),
     ],
     target: Annotated[
-        Path, Argument(metavar="OUT", help="In the same format; may end in .gz, .xz, .bz2, .zst.")
+        Path,
+        Argument(
+            metavar="OUT",
+            help="The file to write, in the same format; may end in .gz, .xz, .bz2 or .zst.",
+        ),
     ],
     *,
     epsilon: Annotated[float | None, option("The error to aim for, such as 0.5.", "E")] = None,
-    budget: Annotated[int | None, option("Or the most edges to keep.", "B")] = None,
+    budget: Annotated[
+        int | None, option("In place of --epsilon: the most edges to keep.", "B")
+    ] = None,
     clusters: Annotated[
-        int | None, option("Or the clusters to keep, which chooses the size.", "K")
+        int | None,
+        option(
+            "In place of --epsilon: the number of clusters to preserve, which sets the size.", "K"
+        ),
     ] = None,
     window: Annotated[int | None, option("Use only the last W edges.", "W")] = None,
     min_cut: Annotated[bool, Option("--min-cut", help="Also find a graph's minimum cut.")] = False,
-    seed: Annotated[int, option("The source of all coins.", "N")] = 0,
+    seed: Annotated[int, option("The random seed for sampling edges.", "N")] = 0,
     as_json: shared.AsJson = False,
     force: shared.Replace = False,
     round_weights: Annotated[
         float | None, option("Write the weights times K, as whole numbers.", "K")
     ] = None,
     format: Annotated[
-        str | None, option("snap, csv, mtx, hmetis or hif. [default: by name and content]", "NAME")
+        str | None,
+        option("The file format: snap, csv, mtx, hmetis or hif. [default: detected]", "NAME"),
     ] = None,
     encoding: shared.Encoding = None,
     separator: Annotated[
-        str | None, option("A character, tab or space. [default: found]", "MARK")
+        str | None,
+        option("The column separator: a character, tab or space. [default: detected]", "MARK"),
     ] = None,
     header: table.Header = None,
     columns: Annotated[
-        str | None, option("An edge's two labels and any weight, by name or from 1.", "U,V[,W]")
+        str | None,
+        option(
+            "The columns of an edge's two nodes and any weight, by name or number from 1.",
+            "U,V[,W]",
+        ),
     ] = None,
     decimal: table.Decimal = None,
 ) -> None:
     """Shrink a graph or a hypergraph, and keep its cuts and its spectrum.
 
     It streams the file in fixed memory, and keeps 4 / E^2 edges for each node, so it helps where
-    the mean degree is well above 30. Repeats add up: a list that has each edge in both directions
-    doubles every weight.
+    the mean degree is well above 30. The weights of repeated edges are summed, so a list that has
+    each edge in both directions doubles every weight.
 
     \b
     Example:

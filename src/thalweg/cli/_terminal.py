@@ -1,4 +1,4 @@
-"""What all commands share: the two streams, safe text, and exit codes."""
+"""Output for all commands: stdout and stderr, escaped text, and exit codes."""
 
 import contextlib
 import errno
@@ -28,13 +28,13 @@ _PATH_FAULTS = {
 
 
 def safe(text: str, style: str = "") -> Text:
-    """Return text that a terminal shows and does not obey."""
+    """Return the text with control characters escaped, so that a terminal only displays it."""
     shown = printable(text).encode(OUT.encoding, "backslashreplace")
     return Text(shown.decode(OUT.encoding), style)
 
 
 def print_fields(fields: Mapping[str, str | None]) -> None:
-    """Print names and their values, a line each; none for a value of None."""
+    """Print each name and its value on one line, and skip values of None."""
     for name, value in fields.items():
         if value is not None:
             OUT.print(Text.assemble((f"{name:<15}", "bold"), safe(value)))
@@ -47,7 +47,7 @@ def print_json(result: Mapping[str, Any]) -> None:
 
 
 def leads() -> bool:
-    """Whether this is the only process, or the first under ``torchrun``."""
+    """Return whether this is the only process, or rank 0 under ``torchrun``."""
     return os.environ.get("RANK", "0") == "0"
 
 
@@ -60,7 +60,7 @@ class _Handler(logging.Handler):
 @contextlib.contextmanager
 def running(*, resumes: bool = True) -> Iterator[None]:
     """Show our log on stderr, and turn our errors into one message and an exit code."""
-    # We say what matters ourselves, and draw the only progress bar.
+    # thalweg logs the notices that matter, and draws the only progress bar.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not ERR.is_terminal:
@@ -82,7 +82,7 @@ def running(*, resumes: bool = True) -> Iterator[None]:
         _say(f"Error: {fault[0]}", "red")
         raise typer.Exit(fault[1]) from None
     except KeyboardInterrupt as stop:
-        hint = " The same command carries on from the last save." if resumes else ""
+        hint = " The same command resumes from the last checkpoint." if resumes else ""
         _say(str(stop) or f"Interrupted.{hint}", "yellow")
         raise typer.Exit(128 + getattr(stop, "signal", signal.SIGINT)) from None
     finally:
@@ -97,7 +97,7 @@ def _path_fault(error: BaseException) -> tuple[str, int] | None:
     if str(error).startswith("Could not determine home directory"):
         return "a path starts with ~ and names no user. Write it in full, or as ./~name.", 2
     if str(error).startswith("Symlink loop from"):
-        return f"{error}. Mend the link, or give another path.", 2
+        return f"{error}. Fix the link, or give another path.", 2
     if not isinstance(error, OSError):
         return None
     if error.filename is None or error.errno not in _PATH_FAULTS:
@@ -107,6 +107,6 @@ def _path_fault(error: BaseException) -> tuple[str, int] | None:
 
 def _say(message: str, style: str) -> None:
     if not leads():
-        # Usually the first process has the same to say, and torchrun ends this one when it exits.
+        # Rank 0 usually has the same message, and torchrun ends this process when rank 0 exits.
         time.sleep(_LEADER_GRACE)
     ERR.print(safe(message, style))

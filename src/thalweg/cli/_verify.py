@@ -17,21 +17,24 @@ _INDENT = 14
 
 def command(
     names: Annotated[
-        list[str] | None, Argument(help="The papers. [default: all]", metavar="[NAME]...")
+        list[str] | None, Argument(help="The papers to check. [default: all]", metavar="[NAME]...")
     ] = None,
     *,
     only_list: Annotated[bool, Option("--list", help="List the papers, and run nothing.")] = False,
     as_json: AsJson = False,
-    report: Annotated[str | None, option("Also write a page that opens offline.", "FILE")] = None,
+    report: Annotated[
+        str | None, option("Also write an HTML report that opens offline.", "FILE")
+    ] = None,
     full: Annotated[
-        bool, Option("--full", help="More seeds, whole grids and longer runs.")
+        bool, Option("--full", help="Use more seeds, full hyperparameter grids and longer runs.")
     ] = False,
     force: Replace = False,
 ) -> None:
     """Check the papers' claims on this machine, in about a minute a paper.
 
-    A claim holds, is not shown, or is not tested, by a rule that is fixed beforehand. All three
-    exit 0. Real data sets are used where THALWEG_DATA names their folder, and else built-in data.
+    Each claim gets the verdict "holds", "not shown" or "not tested", by a rule that is fixed
+    beforehand. The exit code is 0 for all three. Real data sets are used if THALWEG_DATA names
+    their folder, and built-in data otherwise.
 
     \b
     Example:

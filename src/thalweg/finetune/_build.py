@@ -1,4 +1,4 @@
-"""Loading a run's model, and giving it the strategy that its placement names."""
+"""Load a run's model, and build the strategy (resident, streamed or sharded) that trains it."""
 
 import contextlib
 from typing import Any
@@ -27,7 +27,7 @@ _STRATEGIES = {"resident": Resident, "streamed": Streamed, "sharded": Sharded}
 def resolve(
     config: FinetuneConfig, info: ModelInfo, data: Prepared, hardware: Hardware
 ) -> tuple[Recipe, Placement]:
-    """Return what the run does, and how it does that here."""
+    """Return the recipe (batches and steps) and the placement (memory layout) for this machine."""
     weights = sum(parameter.numel() for parameter in info.skeleton.parameters())
     recipe = Recipe.of(config, data.train, world_size(), weights)
     return recipe, Placement.choose(recipe.config, hardware, recipe.workload(info, world_size()))
@@ -59,7 +59,7 @@ def load_source(
     notify: Notices,
     held: contextlib.ExitStack,
 ) -> tuple[Any, str]:
-    """Return the model as a plan of this version begins with it, and the source weights' hash."""
+    """Return the initial model for a plan of this version, and the hash of the source weights."""
     config, towers, models = placement.config, version == 1, []
 
     def load() -> tuple[str, torch.dtype]:
@@ -70,7 +70,7 @@ def load_source(
         models.append(model)
         return source, model.dtype
 
-    # To be sharded, the weights are loaded by the first process alone.
+    # For the sharded strategy, only rank 0 loads the weights.
     source, dtype = dist.run_on_main(load) if placement.strategy == "sharded" else load()
     model = models.pop() if models else hollow_model(config, info, dtype, notify, towers=towers)
     return model, source

@@ -48,36 +48,42 @@ def _option(text: str, metavar: str | None = None, default: Any = None, **rules:
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneConfig:
-    """What the user asked for. None stands for auto. The fields are keys of ``run.json``."""
+    """The options as the user gave them; None means auto. The fields are keys of ``run.json``."""
 
-    model: str = _option("A hub name or a folder.", path=True, resume="content")
+    model: str = _option(
+        "A model's name on the Hugging Face Hub, or its folder.", path=True, resume="content"
+    )
     data: str | list[str] | None = _option(  # noqa: RUF009
         "Files, folders, or data sets on the hub.", several=str, path=True, resume="content"
     )
-    out: str | None = _option("The folder for the result.", "DIR", path=True, resume="free")
+    out: str | None = _option(
+        "The output folder, for the model and its checkpoints.", "DIR", path=True, resume="free"
+    )
     revision: str | None = _option(
         "A branch, a tag or a commit of MODEL on the hub.", "NAME", resume="content"
     )
     data_weights: list[float] | None = _option(  # noqa: RUF009
-        "How many times an epoch takes each DATA, such as 3,1,0.5.",
+        "How many times each DATA is repeated in an epoch, such as 3,1,0.5.",
         "X,X",
         several=float,
         positive=True,
     )
     optimizer: str | None = _option(
-        "spectral, layerwise, absignsgd, adamw or lora. auto is spectral.",
+        "The optimizer: spectral, layerwise, absignsgd, adamw or lora. auto is spectral.",
         "NAME",
         auto=str,
         choices=OPTIMIZERS,
     )
     memory: str | int | None = _option(
-        "The memory budget: auto, lean, or a size such as 24GB or 1300MiB. It changes the speed.",
+        "The memory budget: auto, lean, or a size such as 24GB or 1300MiB. A smaller budget "
+        "trains more slowly.",
         "SIZE",
         auto=str,
         resume="free",
     )
     strategy: str | None = _option(
-        "Where the weights are: resident, streamed or sharded. auto goes by --memory.",
+        "Where the weights are kept: resident (on the device), streamed (offloaded, a layer "
+        "at a time) or sharded (FSDP2). auto chooses by --memory.",
         "NAME",
         auto=str,
         choices=("resident", "streamed", "sharded"),
@@ -87,45 +93,68 @@ class FinetuneConfig:
         "The peak learning rate. auto tries a few on your data.", "RATE", auto=float, positive=True
     )
     lr_scheduler: str = _option(
-        "linear, cosine, wsd or constant.",
+        "The learning rate schedule: linear, cosine, wsd or constant.",
         "NAME",
         "linear",
         choices=("linear", "cosine", "wsd", "constant"),
     )
     warmup: float = _option(
-        "The warm-up, in steps or, below 1, as a share of the run.", "X", 0.03, positive=False
+        "The learning rate warm-up: a number of steps or, if below 1, a fraction of the run.",
+        "X",
+        0.03,
+        positive=False,
     )
     weight_decay: float = _option("Decoupled weight decay.", "X", 0.0, positive=False)
-    epochs: float | None = _option("Passes over the data. [default: 1]", "N", positive=True)
-    max_steps: int | None = _option("Steps, in place of --epochs.", "N", least=1)
-    minutes: float | None = _option("Training time, in place of --epochs.", "N", positive=True)
+    epochs: float | None = _option(
+        "The number of passes over the data. [default: 1]", "N", positive=True
+    )
+    max_steps: int | None = _option(
+        "The number of optimizer steps, in place of --epochs.", "N", least=1
+    )
+    minutes: float | None = _option(
+        "The training time in minutes, in place of --epochs.", "N", positive=True
+    )
     batch_size: int | None = _option(
-        "Rows a step, over all processes. [default: 8, or fewer in a short run]", "N", least=1
+        "The global batch size: rows per step, over all processes. [default: 8, or fewer in a "
+        "short run]",
+        "N",
+        least=1,
     )
     micro_batch_size: int | None = _option(
-        "The most rows at once in one process.", "N", auto=int, least=1, resume="free"
+        "The most rows in one forward pass on one process.", "N", auto=int, least=1, resume="free"
     )
-    seesaw: bool = _option("Grow the batch in place of lowering the learning rate.", default=False)
+    seesaw: bool = _option(
+        "Grow the batch size in place of decaying the learning rate.", default=False
+    )
     max_batch_size: int | None = _option(
-        "For --seesaw: the largest batch. [default: 4 times the first]", "N", least=1
+        "For --seesaw: the largest batch size. [default: 4 times the initial one]", "N", least=1
     )
     plan: str | None = _option(
-        "Each step's batch and learning rate, from thalweg plan.",
+        "A file from thalweg plan that sets each step's batch size and learning rate.",
         "FILE",
         path=True,
         resume="content",
     )
     max_length: int | None = _option(
-        "Tokens a row. [default: the longest; text: 1024]", "N", least=2
+        "The maximum sequence length in tokens. [default: the longest row; 1024 for plain text]",
+        "N",
+        least=2,
     )
     eval_data: str | None = _option(
-        "Held-out rows of their own.", "FILE", path=True, resume="content"
+        "Separate validation data, in place of rows held out from DATA.",
+        "FILE",
+        path=True,
+        resume="content",
     )
     eval_rows: int | None = _option(
-        "Rows to hold out; 0 for none. [default: 2%, from 4 to 256]", "N", least=0
+        "The number of rows to hold out for validation; 0 for none. [default: 2%, from 4 to 256]",
+        "N",
+        least=0,
     )
     eval_every: int | None = _option(
-        "Steps between validations. [default: about ten in a run]", "STEPS", least=1
+        "The number of steps between validations. [default: about ten validations in a run]",
+        "STEPS",
+        least=1,
     )
     keep: str | None = _option(
         "The weights to keep: best or last. auto is the last, unless others were clearly better.",
@@ -137,20 +166,23 @@ class FinetuneConfig:
         "Stop early after this many validations in a row without a new best.", "N", least=1
     )
     replay: float = _option(
-        "The share of rows that are the source model's own answers, against forgetting.",
+        "The fraction of training rows that are the original model's own answers, which "
+        "reduces forgetting.",
         "SHARE",
         0.0,
         positive=False,
     )
     reduce: str = _option(
-        "How processes combine gradients: mean, or for the sign optimizers vote.",
+        "How processes combine gradients: mean, or vote (majority vote, for the sign optimizers).",
         "NAME",
         "mean",
         choices=("mean", "vote"),
     )
-    embeddings: bool = _option("Train the embeddings, final norm and head.", default=True)
+    embeddings: bool = _option(
+        "Train the embeddings, the final norm and the LM head.", default=True
+    )
     order: str = _option(
-        "For absignsgd: depth, cyclic or random.",
+        "For absignsgd: the order in which blocks are updated: depth, cyclic or random.",
         "NAME",
         "depth",
         choices=("depth", "cyclic", "random"),
@@ -159,7 +191,7 @@ class FinetuneConfig:
     lora_alpha: float | None = _option(
         "For lora: the adapters' alpha. [default: twice the rank]", "X", positive=True
     )
-    load_in_4bit: bool = _option("For lora: hold the layers in 4 bits (QLoRA).", default=False)
+    load_in_4bit: bool = _option("For lora: load the layers in 4 bits (QLoRA).", default=False)
     beta: float = _option(
         "DPO's beta: how strongly the model is held to the reference model.",
         "X",
@@ -167,19 +199,23 @@ class FinetuneConfig:
         positive=True,
     )
     margin: float = _option(
-        "How far a safe answer must lead an unsafe one.", "X", 0.0, positive=False
+        "SafeDPO's margin: how far a safe answer must lead an unsafe one.", "X", 0.0, positive=False
     )
-    plain_dpo: bool = _option("Learn preferences with no regard to safety flags.", default=False)
-    instant: bool = _option("For adamw: a faster, inexact backward pass.", default=False)
+    plain_dpo: bool = _option("Train with plain DPO, and ignore any safety flags.", default=False)
+    instant: bool = _option(
+        "For adamw: use INSTANT's compressed, approximate backward pass.", default=False
+    )
     dtype: str | None = _option(
-        "float32, bfloat16 or float16, for the result. [default: the checkpoint's]",
+        "The dtype of the saved model: float32, bfloat16 or float16. [default: the checkpoint's]",
         "NAME",
         choices=DTYPES,
     )
-    device: str | None = _option("Such as cpu or cuda:1.", "NAME", auto=str, resume="free")
-    seed: int = _option("Seeds the order of the rows and the rounding.", "N", 0, least=0)
+    device: str | None = _option(
+        "The device, such as cpu or cuda:1.", "NAME", auto=str, resume="free"
+    )
+    seed: int = _option("The random seed for shuffling and stochastic rounding.", "N", 0, least=0)
     save_every: float | None = _option(
-        "Time between checkpoints; 0 is every step. [default: 10]",
+        "The time between checkpoints; 0 saves after every step. [default: 10]",
         "MINUTES",
         positive=False,
         resume="free",
@@ -187,22 +223,24 @@ class FinetuneConfig:
     prompt_column: str | None = _option("The column of prompts.", "NAME")
     completion_column: str | None = _option("The column of answers.", "NAME")
     text_column: str | None = _option("A column of plain text.", "NAME")
-    encoding: str | None = _option("The data's encoding, such as cp1251.", "NAME")
+    encoding: str | None = _option("The data's text encoding, such as cp1251.", "NAME")
     chat_template: str | None = _option(
-        "A Jinja file, or plain, in place of the model's template.",
+        "A Jinja file to use in place of the model's chat template, or plain for a simple "
+        "built-in one.",
         "FILE",
         path=True,
         resume="content",
     )
     samples: int = _option(
-        "Held-out prompts to answer in the report; 0 also leaves out the chat check.",
+        "How many held-out prompts the report shows answers to. 0 also skips the check on "
+        "everyday chat prompts.",
         "N",
         3,
         least=0,
         resume="free",
     )
     report_to: list[str] | None = _option(  # noqa: RUF009
-        "Trackers to report to: tensorboard, wandb or mlflow, with commas between them.",
+        "Experiment trackers, separated by commas: tensorboard, wandb or mlflow.",
         "NAMES",
         several=str,
         choices=TRACKERS,
@@ -211,21 +249,27 @@ class FinetuneConfig:
     push_to_hub: str | None = _option(
         "Upload the model to this private repository on the hub.", "REPO", resume="free"
     )
-    hub_public: bool = _option("Let that repository be public.", default=False, resume="free")
-    demo: bool = _option("Train on this Python's docstrings.", default=False)
-    force: bool = _option("Start afresh in a folder in use.", default=False, resume="free")
+    hub_public: bool = _option(
+        "Allow the repository of --push-to-hub to be public.", default=False, resume="free"
+    )
+    demo: bool = _option(
+        "Train on docstrings from Python's standard library, in place of DATA.", default=False
+    )
+    force: bool = _option(
+        "Start a new run even if the output folder is not empty.", default=False, resume="free"
+    )
     export_anyway: bool = _option(
-        "Write the result even if it is clearly worse than the source.",
+        "Save the model even if it is clearly worse than before training.",
         default=False,
         resume="free",
     )
     trust_remote_code: bool = _option(
-        "Let the model's own Python files run.", default=False, resume="free"
+        "Allow the model's own Python code to run.", default=False, resume="free"
     )
 
     @classmethod
     def from_arguments(cls, **arguments: Any) -> "FinetuneConfig":
-        """Build from a call's arguments, taking each spelling of a value to one form."""
+        """Build the config from a call's arguments, normalising the spelling of each value."""
         if unknown := sorted(arguments.keys() - FIELDS.keys()):
             raise TypeError(f"got an unexpected keyword argument {unknown[0]!r}")
         values = {name: _parse(f, arguments.get(name, f.default)) for name, f in FIELDS.items()}
@@ -265,9 +309,11 @@ class FinetuneConfig:
         if self.text_column and (self.prompt_column or self.completion_column):
             raise InputError("Give --text-column, or --prompt-column and --completion-column.")
         if self.replay >= 1:
-            raise InputError(f"--replay is a share of the rows, below 1; got {self.replay}.")
+            raise InputError(f"--replay is a fraction of the rows, below 1; got {self.replay}.")
         if self.plain_dpo and self.is_given("margin"):
-            raise InputError("--margin is for unsafe answers, and --plain-dpo knows of none.")
+            raise InputError(
+                "--margin is for unsafe answers, and --plain-dpo ignores safety flags."
+            )
 
     @property
     def sources(self) -> list[str]:
@@ -318,8 +364,8 @@ class FinetuneConfig:
         return {n: getattr(self, n) for n, f in FIELDS.items() if "resume" not in f.metadata}
 
     def command(self) -> str:
-        """Return the command that asks for this, quoted for a POSIX shell."""
-        # A leading dash would make an option of a path.
+        """Return the command line for these options, quoted for a POSIX shell."""
+        # A path with a leading dash would be parsed as an option.
         paths = (f"./{p}" if p.startswith("-") else p for p in (self.model, *self.sources))
         words = ["thalweg", "finetune", *paths]
         for name in (n for n in FIELDS if n not in ("model", "data") and self.is_given(n)):
@@ -376,19 +422,21 @@ def _parse(field: dataclasses.Field[Any], value: Any) -> Any:
 
 
 def _check_ramp(values: dict[str, Any]) -> None:
-    """Refuse what a changing batch cannot go with. Later, a plan's own sizes are filled in."""
+    """Refuse options that conflict with --plan or --seesaw. Plan sizes are filled in later."""
     if values["plan"] is not None:
         if not isinstance(values["plan"], str):
             raise InputError("plan must be the path of a file; Plan.to_csv writes one.")
         for name in ("epochs", "max_steps", "minutes", "batch_size", "seesaw"):
             if values[name]:
                 raise InputError(
-                    f"--plan sets the batches and the run's length: drop {flag(name)}."
+                    f"--plan sets the batch sizes and the number of steps: drop {flag(name)}."
                 )
         for name in ("lr_scheduler", "warmup"):
             if values[name] != FIELDS[name].default:
-                raise InputError(f"--plan sets the learning rate's course: drop {flag(name)}.")
+                raise InputError(f"--plan sets the learning rate schedule: drop {flag(name)}.")
     if values["seesaw"] and values["minutes"] is not None:
-        raise InputError("--seesaw plans ahead, so give --epochs or --max-steps for --minutes.")
+        raise InputError(
+            "--seesaw needs the number of steps: replace --minutes with --epochs or --max-steps."
+        )
     if values["max_batch_size"] is not None and not values["seesaw"]:
         raise InputError("--max-batch-size is the cap of --seesaw. Add that, or use --batch-size.")

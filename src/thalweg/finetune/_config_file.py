@@ -11,9 +11,9 @@ from thalweg._io import Source
 from thalweg.finetune._config import FIELDS, FinetuneConfig
 from thalweg.finetune._data._given import InMemory
 
-# A flag from one of these groups also wins over the file's other members of it.
+# A flag from one of these groups also overrides the rest of its group in the file.
 _ALTERNATIVES = (("epochs", "max_steps", "minutes", "plan"), ("data", "demo"))
-# Saying yes to these holds for one start, and not for whoever uses the file next.
+# These give consent for one invocation, so they are not saved for the file's next user.
 _NOT_SAVED = ("force", "export_anyway", "trust_remote_code", "push_to_hub", "hub_public")
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # The names that TRL, Axolotl and Unsloth have for our options.
@@ -28,7 +28,7 @@ _THEIRS = {
 
 
 def with_file(path: Path, flags: dict[str, Any]) -> dict[str, Any]:
-    """Return a file's options, with the flags that were given in place of its own."""
+    """Return the options in a YAML file, overridden by the flags that were given."""
     saved = read_options(path)
     for group in _ALTERNATIVES:
         if not flags.keys().isdisjoint(group):
@@ -95,7 +95,7 @@ def _scalar(text: str, annotation: Any) -> Any:
 
 
 def as_yaml(config: FinetuneConfig) -> str:
-    """Return the options that were given, as a file that asks for the same run."""
+    """Return the options that were given, as a YAML file that repeats the run."""
     options, lines = {}, ["# Repeat or vary this run: thalweg finetune --config FILE --out DIR\n"]
     for name in (name for name in FIELDS if config.is_given(name) and name not in _NOT_SAVED):
         value = getattr(config, name)

@@ -1,4 +1,4 @@
-"""What a run tells its user besides the result: guesses made, rows left out, limits met."""
+"""Notices to the user about a run: guesses that it made, rows it skipped and limits it met."""
 
 import logging
 from collections import Counter, defaultdict
@@ -23,7 +23,7 @@ class Notices:
                 LOG.warning("%s", sentence)
 
     def carry_on(self, earlier: list[str]) -> list[str]:
-        """Take in what an earlier start of the run said, and return the list that will grow."""
+        """Add the notices from before a resume, and return the list that new ones are added to."""
         self.said[:] = dict.fromkeys(earlier + self.said)
         return self.said
 
@@ -42,7 +42,7 @@ class Tally:
             self._places[reason].append((file, line))
 
     def report(self, notify: Callable[[str], None], verb: str) -> None:
-        """Say, for each reason, how many rows and on which lines."""
+        """Report, for each reason, the number of rows and their line numbers."""
         for reason, count in self.counts.items():
             files: dict[str, list[str]] = defaultdict(list)
             for file, line in self._places[reason]:

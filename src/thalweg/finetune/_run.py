@@ -58,7 +58,7 @@ Plan = dict[str, Any]
 
 
 def run(config: FinetuneConfig, on_step: Callback | None) -> dict[str, Any]:
-    """Do, resume or just report the run that ``config`` describes, and return its record."""
+    """Start or resume the run that ``config`` describes, and return its record."""
     if not config.out:
         raise InputError("Give --out DIR, the folder for the result; or --dry-run.")
     folder, device = RunFolder(Path(config.out)), choose_device(config.device, local_rank())
@@ -83,7 +83,8 @@ def dry_run(config: FinetuneConfig) -> dict[str, Any]:
     recipe.warn(world_size(), notify)
     if recipe.steps is not None:
         spec_of(config).resolve(config, info.skeleton, recipe.steps, notify)
-    # A budget is a promise, but the run may be meant for another machine's free memory.
+    # Exceeding --memory is an error. Too little free memory is only a notice, since the run may be
+    # meant for another machine.
     if shortfall := placement.shortfall():
         if config.memory_bytes is not None and placement.memory_bytes > config.memory_bytes:
             raise InputError(shortfall)
@@ -117,7 +118,7 @@ def _inspect(config: FinetuneConfig, scratch: Path, notify: Notices) -> tuple[In
 
 
 class _Run:
-    """The stages of a run. A ``plan`` holds what was decided at its first start, in plain types."""
+    """The stages of a run. A ``plan`` is a JSON dict of what was decided at its first start."""
 
     def __init__(
         self, config: FinetuneConfig, folder: RunFolder, dist: DistContext, device: torch.device
@@ -130,7 +131,7 @@ class _Run:
         return inspect_model(self.config)
 
     def open(self, held: contextlib.ExitStack) -> tuple[dict[str, Any] | None, Plan]:
-        """On the first process: return a finished run's record, or else the plan to train by."""
+        """On rank 0, return the record of a finished run, or else the plan to train with."""
         config, folder = self.config, self.folder
         scratch = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="thalweg-")))
         require_trackers(config)
@@ -144,14 +145,14 @@ class _Run:
             default = "layerwise" if earlier and earlier["version"] == 1 else DEFAULT_OPTIMIZER
             return identity | {"optimizer": config.optimizer or default}
 
-        # A finished run alone may lie in a folder that cannot be written to.
+        # A finished run may be in a read-only folder, so it is read without taking the lock.
         if config.force or folder.read_record() is None or folder.work.exists():
             held.enter_context(folder.claim())
         record, plan = None if config.force else folder.read_record(), folder.read_plan()
         if plan and self.info.tokenizer.chat_template:
             # Version 1 stored the template itself, and no hash of it.
             plan["identity"].setdefault("template", template_hash(plan["chat_template"]))
-        # The same command again must resume, even if it began with --force.
+        # Repeating the command must resume the run, even if the command has --force.
         if plan and not differences(plan["identity"], asked(plan)):
             return None, plan
         if record:
@@ -287,7 +288,7 @@ class _Run:
         return record | evaluator.compare(before, after) | {"kept_step": kept}
 
     def _hardware(self) -> Hardware:
-        """Return the least machine among the processes, so that all place their weights alike."""
+        """Return the hardware with the smallest budget, so that all ranks use one placement."""
         found = self.dist.gather(Hardware.detect(self.device, self.config))
         return self.dist.run_on_main(lambda: min(found, key=lambda one: one.automatic or 0))
 
@@ -319,7 +320,7 @@ class _Run:
         return build_strategy(model, self.device, placement, *run)
 
     def _begin(self, plan: Plan, recipe: Recipe, data: Prepared, strategy: Strategy) -> None:
-        """Score the untrained model, complete the plan, and make the draft the run."""
+        """Score the untrained model, complete the plan, and turn the draft into the checkpoint."""
         LOG.info("Scoring the model before training")
         recipe.warn(self.dist.size, self.notify)
         if isinstance(data.held_out, Pairs):
@@ -335,7 +336,9 @@ class _Run:
             LOG.info("Generating the source model's answers for --replay")
             rest["replay"] = replay_rows(strategy, self.info, data.summary["stop_ids"], wanted)
             if not rest["replay"]:
-                raise InputError("--replay: the model's context is too short for its prompts.")
+                raise InputError(
+                    "--replay: the model's context is too short for the replay prompts."
+                )
 
         def complete_plan() -> Plan:
             rest["settled"] = recipe.complete(strategy.model, steps, self.notify)
@@ -373,7 +376,8 @@ class _Run:
             config.lr, " (auto)" if self.config.lr is None else "",
         )  # fmt: skip
         LOG.info(
-            "Memory: about %.0f MiB on %s, with %s %s weights and up to %s layers recomputed",
+            "Memory: about %.0f MiB on %s, with %s %s weights and gradient checkpointing on up to "
+            "%s layers",
             how["memory_bytes"] / 2**20, self.device, how["strategy"], how["weight_dtype"],
             how["recomputed_layers"],
         )  # fmt: skip

@@ -1,4 +1,4 @@
-"""What thalweg's other packages use of this one. It is no part of the public API."""
+"""The names that thalweg's other packages import from this one. They are not public API."""
 
 from thalweg.finetune._config_file import with_file
 from thalweg.finetune._data._mixing import describe_source

@@ -1,4 +1,4 @@
-"""The options of a run, for the commands. This loads no heavy library, and is no public API."""
+"""A run's options, for the commands. This loads no heavy library, and is not public API."""
 
 from thalweg.finetune._compare._api import SHARED_OPTIONS
 from thalweg.finetune._config import FIELDS, OPTIMIZERS, flag, spell_out

@@ -1,4 +1,4 @@
-"""The public function. It checks its options before any heavy library is loaded."""
+""":func:`compare_optimizers`, which checks its options before loading any heavy library."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -34,10 +34,11 @@ def compare_optimizers(
 ) -> "OptimizerComparison":
     """Find which optimizer of :func:`finetune` does best on a model and a file, at equal time.
 
-    Each tries ``trials`` rates around its automatic one, and runs the best on ``seeds`` fresh
-    seeds. Rates are chosen on one set of held-out rows, and scored on another. Every run has a
-    process of its own, so that its peak memory is its own; no weights are kept. The same call
-    again repeats no run, also with more optimizers, trials or seeds.
+    Each optimizer tries ``trials`` learning rates around its automatic one, and runs the best on
+    ``seeds`` fresh seeds. Learning rates are chosen on a validation set, and scored on a separate
+    test set. Every run has its own process, so that its peak memory is measured alone, and no
+    weights are kept. Repeating the call reuses all finished runs, even with more optimizers, trials
+    or seeds.
 
     Args:
         model: A hub name or a folder.
@@ -47,16 +48,17 @@ def compare_optimizers(
         optimizers: Names, in a list or with commas between them. The first is the baseline.
             ``"qlora"`` is ``"lora"`` in 4 bits. Either is left out with a notice where its extra
             is missing.
-        trials: Rates to try for each optimizer.
-        seeds: Measuring runs for each optimizer; at least 2.
+        trials: How many learning rates to try for each optimizer.
+        seeds: How many runs to make at each optimizer's best learning rate; at least 2.
         retry_failed: Repeat the runs that failed in an earlier call.
         on_step: Called after each training step with the ``optimizer``, the number of this ``run``
-            among ``runs``, the share ``done`` of the whole and the ``seconds_left``.
+            among ``runs``, the fraction ``done`` overall and the ``seconds_left``.
         **options: ``batch_size``, ``memory``, ``max_length``, ``eval_data``, ``eval_rows``,
-            ``embeddings``, ``lora_rank``, ``dtype``, ``device``, ``seed``, the columns,
-            ``encoding``, ``chat_template``, ``force`` and ``trust_remote_code``, as for
-            :func:`finetune`. ``eval_data`` gives the rows of the final score; those for tuning
-            always come from ``data``, and ``eval_rows`` is the size of each of the two sets.
+            ``embeddings``, ``lora_rank``, ``lora_alpha``, ``dtype``, ``device``, ``seed``,
+            ``revision``, the column names, ``encoding``, ``chat_template``, ``force`` and
+            ``trust_remote_code``, as for :func:`finetune`. ``eval_data`` gives the test rows; the
+            validation rows always come from ``data``, and ``eval_rows`` is the size of each of the
+            two sets.
 
     Returns:
         A :class:`thalweg.compare.Comparison` of held-out losses, which also has the

@@ -36,7 +36,7 @@ class ComparisonFolder:
 
     @contextlib.contextmanager
     def claim(self, settings: FinetuneConfig, inputs: Inputs) -> Iterator[None]:
-        """Hold the folder, if it lies apart from the inputs."""
+        """Lock the folder, after checking that it does not overlap the inputs."""
         check_apart(self.path, settings, inputs.data)
         for name in filter(None, (*settings.sources, settings.eval_data)):
             if self.path.resolve().is_relative_to(Path(name).resolve()):
@@ -59,7 +59,7 @@ class ComparisonFolder:
         if (plan := read_ours(self.plan)) is not None:
             check_content(self.plan, plan, VERSION)
             then = plan["identity"] | {"optimizer": None}
-            # What version 1 did not note is noted now, so that no later start can change it.
+            # Keys that version 1 did not store are added now, so that a resume cannot change them.
             if not (changes := differences(then, identity)):
                 return plan | {"identity": identity | then}
             fault = f"holds a comparison with {'; '.join(changes)}"
@@ -67,12 +67,12 @@ class ComparisonFolder:
             if self.plan.exists() or (self.path / JOURNAL).exists():
                 path = self.plan if self.plan.exists() else self.path / JOURNAL
                 raise InputError(
-                    f"{path}: is damaged, or no comparison's. Move it, or change --out."
+                    f"{path}: is damaged, or is not from a comparison. Move it, or change --out."
                 )
             ours = {LOCK, MARKER, self.rows.name, f".{self.plan.name}.partial"}
             if not (others := {path.name for path in self.path.iterdir()} - ours):
                 return None
-            fault = f"is not empty (it holds {min(others)}), and is no comparison to resume"
+            fault = f"is not empty (it holds {min(others)}), and has no comparison to resume"
         if not force:
             raise InputError(f"{self.path}: {fault}. Give another --out, or pass --force.")
         return None

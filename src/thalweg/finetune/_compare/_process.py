@@ -1,4 +1,4 @@
-"""Doing one job in a new process, so that it has its own peak memory and dies its own death.
+"""Run one job in a subprocess, so that its peak memory and any crash are isolated.
 
 The job goes in as a line of JSON, and progress and the result come back the same way. This is not
 ``multiprocessing``, which would import the caller's script a second time.
@@ -26,7 +26,7 @@ _SIGKILL, _WATCH_SECONDS = 9, 0.5
 
 
 def run_apart(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict[str, Any]:
-    """Return what :func:`thalweg.finetune._compare._trial.work` makes of a job."""
+    """Run :func:`thalweg.finetune._compare._trial.work` in a subprocess, and return its result."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     message: dict[str, Any] = {}
     with (
@@ -92,7 +92,7 @@ def _serve() -> None:
         send(signal=stop.signal)
     except errors.ThalwegError as error:
         send(error=str(error), kind=type(error).__name__)
-    # Taking the interpreter down in good order would add a second to every run.
+    # A clean shutdown of the interpreter would add a second to every run.
     os._exit(0)
 
 

@@ -19,7 +19,8 @@ class OptimizerComparison(Comparison):
     """A comparison of held-out losses.
 
     Attributes:
-        recommended: The lowest of those shown to be better than the baseline, or else the baseline.
+        recommended: The optimizer with the lowest loss among those shown to beat the baseline, or
+            else the baseline.
         command: The ``thalweg finetune`` command for an epoch with it, quoted for a POSIX shell.
         loss_before: The untrained model's loss on the rows of the final score.
         notices: What the user should know beside the arms' own warnings.
@@ -44,9 +45,9 @@ class OptimizerComparison(Comparison):
         setting = self.setting
         return (
             f"Each run trained for {duration(60 * setting['minutes'])} on {setting['device']}, at "
-            f"batch {setting['batch_size']}. Rates were chosen on {setting['validation_rows']} "
-            f"held-out rows and scored on {setting['test_rows']} others, where the untrained "
-            f"model has {self.loss_before:.5g}."
+            f"batch size {setting['batch_size']}. Learning rates were chosen on "
+            f"{setting['validation_rows']} held-out rows and scored on {setting['test_rows']} "
+            f"others, where the untrained model has a loss of {self.loss_before:.5g}."
         )
 
     def _advice(self) -> str:
@@ -83,7 +84,7 @@ def conclude(
             "real training. Give more --minutes."
         )
     if comparison[choice].means["test"] >= before:
-        notices.append(f"THE MODEL DID NOT IMPROVE under {choice}, even at its best rate.")
+        notices.append(f"THE MODEL DID NOT IMPROVE under {choice}, even at its best learning rate.")
     data = plan["data"]
     setting = {name: getattr(settings, name) for name in ("model", "data", "minutes")}
     setting |= {name: data[name] for name in ("batch_size", "train_rows", "validation_rows")}

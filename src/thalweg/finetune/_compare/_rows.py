@@ -1,4 +1,4 @@
-"""The three sets of rows: to train on, to choose rates by, and for the final score."""
+"""A comparison's three sets of rows: training, validation (to choose learning rates) and test."""
 
 import dataclasses
 from typing import cast

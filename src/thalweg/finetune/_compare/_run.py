@@ -36,7 +36,7 @@ _DOUBLINGS = 4
 
 
 def rates_around(centre: float, count: int) -> list[float]:
-    """Return rates that go outwards by halving and doubling up to 16 times, and then fill in.
+    """Return learning rates at powers of 2 around ``centre``, up to 16x, and then between those.
 
     Example:
         >>> rates_around(0.1, 4)
@@ -102,7 +102,7 @@ class OptimizerSearch:
             ledger = Ledger(folder.path, "min", retry_failed=retry_failed)
             self._left = protocol.runs_left(ledger)
             if self._left:
-                # Here, or a fault in reading the data would be journalled as a failed run.
+                # The data is read here, or an error in it would be recorded as a failed run.
                 _ = self._summary
                 folder.write_plan(plan)
                 LOG.info("%s runs to go: about %s", self._left, duration(self._left * self._pace))
@@ -136,7 +136,7 @@ class OptimizerSearch:
 
     @functools.cached_property
     def _summary(self) -> dict[str, Any]:
-        """Tokenise for the runs, and return a description of the rows with the batch to use."""
+        """Tokenise the data, and return a summary of the rows with the batch size to use."""
         LOG.info("Reading %s", self.settings.data)
         settings, rows, inputs = self.settings, self._folder.rows, self._inputs
         WorkingFolder(rows).create(inputs.data)
@@ -147,7 +147,7 @@ class OptimizerSearch:
         return data.summary | {"batch_size": Recipe.of(settings, data.train, 1).batch_size}
 
     def _begin(self, identity: dict[str, Any]) -> dict[str, Any]:
-        """Settle, once for all starts, the batch and each optimizer's automatic rate."""
+        """Choose the batch size and the automatic learning rates, once for all resumes."""
         earlier = len(self._notify.said)
         summary = self._summary
         LOG.info("Scoring the model before training")
@@ -211,4 +211,4 @@ class OptimizerSearch:
 
 
 def _ignore(share: float) -> None:
-    """Take the progress of a job that has none to show."""
+    """Ignore the progress of a job that has none to show."""

@@ -1,4 +1,4 @@
-"""What a run's own process does: survey the untrained model, or train once and score."""
+"""The work of a comparison's subprocess: survey the untrained model, or train and score once."""
 
 import contextlib
 import dataclasses

@@ -1,4 +1,4 @@
-"""Reshaping a conversation, so that one template can show all of it, and each part once."""
+"""Reshape a conversation's reasoning and tool calls so that the template renders each once."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from thalweg.finetune._data._messages import Message, read_call
 from thalweg.finetune._data._template import Template
 
 THINK, THOUGHT_END = "<think>", "</think>"
-# Where a turn keeps the tags, with their spacing, that its thought stood between.
+# This message key holds the think tags, with their whitespace, that surrounded its reasoning.
 TAGS = "thought_tags"
 _Turns = list[tuple[Message, bool]]
 _FOREIGN = re.compile(
@@ -21,7 +21,7 @@ _FOREIGN = re.compile(
 
 
 def adapt(conversation: Conversation, template: Template) -> Conversation:
-    """Return the conversation with its thoughts, calls and results where the template looks."""
+    """Return the conversation with reasoning, tool calls and results in the template's fields."""
     turns = list(zip(conversation.messages, conversation.trained, strict=True))
     turns = [(_with_thought_apart(said, template), wanted) for said, wanted in turns]
     tools = conversation.tools
@@ -44,11 +44,11 @@ def tool_names(tools: list[Any] | None) -> list[str]:
 
 
 def _with_thought_apart(said: Message, template: Template) -> Message:
-    """Take a thought out of the think tags at the start of an answer."""
+    """Move the reasoning in an answer's leading think tags into ``reasoning_content``."""
     if said["role"] != "assistant":
         return said
     if THOUGHT_END not in said["content"]:
-        # Its end token would teach the model to stop in the middle of a thought.
+        # Training on its end token would teach the model to stop in the middle of its reasoning.
         if said["content"].lstrip().startswith(f"{THINK}\n"):
             raise SkipRowError("a thought that never ends")
         return said
@@ -57,7 +57,7 @@ def _with_thought_apart(said: Message, template: Template) -> Message:
     if opened and not lead.replace(MASK, "").strip():
         thought = (MASK if MASK in lead else "") + inner
     else:
-        # Where the prompt opens the thought, a model's output has only the closing tag, on a line.
+        # If the prompt opens the think block, the output has only the closing tag, on its own line.
         apart = thought.endswith("\n") or answer.startswith("\n")
         if opened or not apart or THOUGHT_END not in template.source:
             return said

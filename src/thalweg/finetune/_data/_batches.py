@@ -1,4 +1,4 @@
-"""Which rows each step trains on, and rows as tensors."""
+"""Choose each step's batch, and collate rows into tensors."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class Batches:
         return [self._rows[number] for number in self.numbers(step)]
 
     def numbers(self, step: int) -> np.ndarray:
-        """Return which rows a step takes."""
+        """Return the indices of a step's rows."""
         epoch, place = divmod(step, self.an_epoch)
         if epoch != self._epoch:
             self._shuffle(epoch)
@@ -53,8 +53,9 @@ def count_trained(rows: list[np.ndarray]) -> int:
 def collate(rows: list[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor]:
     """Return ids and labels, up to the last trained token, padded on the right.
 
-    In a causal model nothing sees that padding, so no mask is needed. Labels go by position and
-    never by id. No rows give one row with nothing trained, for a process that has no share.
+    In a causal model no token attends to that padding, so no mask is needed. Labels are masked by
+    position and never by token id. An empty list gives one fully masked row, for a rank that has no
+    rows in this step.
     """
     ends = [int(np.flatnonzero(row >= 0)[-1]) + 1 for row in rows]
     packed = np.full((max(1, len(rows)), max(ends, default=2)), ~0, dtype=np.int64)

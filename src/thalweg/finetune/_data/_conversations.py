@@ -1,4 +1,4 @@
-"""One record, in any layout, as text or as a conversation."""
+"""Convert one record, in any column layout, to text or to a conversation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -94,7 +94,7 @@ def _prompt_and_answer(
     prompt, answer = fields.get(asks), fields.get(answers)
     if answer is None:
         raise SkipRowError("missing answer")
-    # Outside a table, a string that spells messages may be the very text that the row is about.
+    # Outside a table, a string that looks like messages may be the row's literal text.
     spelled = chat_in(prompt, strict=layout.cells), chat_in(answer, strict=layout.cells)
     if layout.cells or (is_chat(spelled[1]) and (prompt is None or is_chat(spelled[0]))):
         prompt, answer = spelled

@@ -56,7 +56,7 @@ def find_rows(
 
 
 def write_rows(rows: Iterable[Mapping[str, Any]], path: Path, source: str) -> Path:
-    """Write a line for each row, so that a fault's line is its row's number."""
+    """Write one line per row, so that an error's line number is the row's number."""
     with storage_errors(path), path.open("w", encoding="utf-8") as file:
         for number, row in enumerate(rows, 1):
             try:
@@ -123,7 +123,7 @@ def _without_padding(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """Return an array as a list, and a date as text. An image is only seen to be there."""
+    """Convert an array to a list and a date to text, and any other object to a placeholder."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):

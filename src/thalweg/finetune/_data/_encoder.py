@@ -1,4 +1,4 @@
-"""Text and conversations as tokens. A token that is not trained is stored as ``~id``."""
+"""Tokenise text and conversations. A token that is masked from the loss is stored as ``~id``."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from thalweg.finetune._data._template import Template, plain_template
 from thalweg.finetune._data._turns import TurnFinder
 from thalweg.finetune._notices import Notify
 
-# Far more than real text has; where it has more, the whole row is tokenised after all.
+# This is far more than real text has. If a row has more, all of it is tokenised after all.
 _CHARACTERS_A_TOKEN = 32
 
 
@@ -25,7 +25,7 @@ def token_ids(row: np.ndarray) -> np.ndarray:
 
 
 class Encoder:
-    """One tokenizer, used so that a row's own text can never become a special token.
+    """Wraps a tokenizer so that a row's own text can never become a special token.
 
     Attributes:
         stop_ids: The tokens on which generation must stop for the trained model to end its answer.
@@ -47,7 +47,7 @@ class Encoder:
         self._start_text = "".join(tokenizer.convert_ids_to_tokens(self._start))
         self._anchor = self._find_anchor()
         self._turns: TurnFinder | None = None
-        # For telling rendered chats from prose, which must leave the stops as they are.
+        # This finder only tells rendered chats from prose, and must not change the stop tokens.
         self._probe: TurnFinder | bool | None = None
 
     def learn_template(self) -> TurnFinder:
@@ -97,8 +97,8 @@ class Encoder:
 
     def _masked(self, marked: Marked) -> np.ndarray:
         ids, offsets = self._tokenize(marked.text, marked.breaks)
-        # In use the model gets the prompt alone, so no token may join it to the answer, other
-        # than by the space that tokenizers put in front of a word.
+        # At inference the prompt is tokenised alone, so no token may span the prompt and the
+        # answer, except for the space that tokenizers put in front of a word.
         edges = (edge for span in marked.spans for edge in span)
         if joins := [edge for edge in edges if _joins(marked, offsets, edge)]:
             ids, offsets = self._tokenize(marked.text, sorted({*marked.breaks, *joins}))

@@ -19,7 +19,7 @@ from thalweg.finetune._data._preferences import Preference, to_preference
 from thalweg.finetune._notices import Notify, Tally
 from thalweg.preference.internal import Census
 
-# The layout goes by this many records, since the first may be the one that lacks a field.
+# The layout is detected from this many records, since the first may lack a field.
 _SAMPLE = 200
 
 
@@ -119,7 +119,7 @@ class Examples:
         )
 
     def uncount(self, file: str) -> None:
-        """Take the pairs of a file that is left out after all from the counts."""
+        """Remove the pairs of a skipped file from the counts."""
         for kind, count in self._pairs_of.get(file, {}).items():
             self.census.counts[kind] -= count
 

@@ -1,4 +1,4 @@
-"""Which files DATA stands for."""
+"""Find the files that a DATA argument refers to."""
 
 import hashlib
 import re
@@ -75,7 +75,7 @@ def some_of(names: list[str]) -> str:
 def split_of(path: Path, *, alone: bool = False) -> str | None:
     """Return ``train``, ``held out`` or None, by the whole words of a path within DATA.
 
-    A name that is nothing but a split's counts for most, and with ``alone`` no other counts.
+    A name that is only a split's name takes priority, and with ``alone`` no other name counts.
     """
     named, mentioned = list[str](), list[str]()
     for name in (*path.parts[:-1], _stem(path)):

@@ -1,4 +1,4 @@
-"""What Python callers may give as data: paths and names, or the rows themselves."""
+"""The data that Python callers may pass: paths, hub names, or the rows themselves."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from thalweg.errors import InputError
 
 
 class InMemory(str):
-    """Rows that were passed as an object. As text it is their description, which records keep."""
+    """Rows that were passed as an object. Its string value is their description in run.json."""
 
     rows: Any
 

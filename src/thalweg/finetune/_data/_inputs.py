@@ -17,12 +17,12 @@ from thalweg.finetune._output._files import is_output_folder
 
 @dataclass(frozen=True)
 class Inputs:
-    """The files to train on, to score on, and to take the batches from.
+    """The files of a run's training data, validation data and batch plan.
 
     Attributes:
         sources: The files of each DATA argument.
-        held_out: Those of ``--eval-data``.
-        plan: That of ``--plan``.
+        held_out: The files of ``--eval-data``.
+        plan: The file of ``--plan``.
         labels: For each file that we wrote in place of a data set, the name that the user knows.
     """
 
@@ -35,9 +35,9 @@ class Inputs:
     def find(
         cls, config: FinetuneConfig, scratch: Path, notify: Notices, *, to_score: bool = False
     ) -> "Inputs":
-        """List the files. Rows that are in none are put in ``scratch``.
+        """List the files. Rows that are not in a file are written to ``scratch``.
 
-        With ``to_score``, DATA that has splits gives its held-out one.
+        With ``to_score``, the held-out split is used if DATA has splits.
         """
         for name in (name for name, field in FIELDS.items() if "path" in field.metadata):
             for path in config.sources if name == "data" else [getattr(config, name)]:
@@ -78,14 +78,14 @@ class Inputs:
         return self.train + self.held_out
 
     def named(self, text: str) -> str:
-        """Return text with each of our own files under the name of the data set that it holds."""
+        """Return the text with each temporary file's path replaced by its data set's name."""
         for path, label in self.labels.items():
             text = text.replace(path, label)
         return text
 
     @contextlib.contextmanager
     def naming(self, notify: Callable[[str], None]) -> Iterator[Callable[[str], None]]:
-        """Give those names to errors, and to the notices of the function that is yielded."""
+        """Apply :meth:`named` to errors, and to notices sent through the yielded function."""
         try:
             yield lambda sentence: notify(self.named(sentence))
         except InputError as error:

@@ -1,4 +1,4 @@
-"""Telling from a file's column names what its rows are."""
+"""Detect a file's data format from its column names."""
 
 import re
 from collections.abc import Collection
@@ -76,7 +76,7 @@ class Columns:
 
     @property
     def named(self) -> list[str]:
-        """Those that were given."""
+        """The column names that were given."""
         return [name for name in (self.prompt, self.completion, self.text) if name]
 
     def layouts(self, names: Collection[str]) -> list[Layout]:
@@ -104,7 +104,7 @@ class Columns:
             return [Layout("prompt-completion", (asks, completion))] if whole else []
         if self.named:
             return paired
-        # Published sets often carry a rendering beside the source; the richer form wins.
+        # Published data sets often have rendered text beside the messages; the richer form is used.
         chat = _present([Layout("chat", ("messages",)), Layout("chat", ("conversations",))], names)
         return chat[:1] or paired or _present([Layout("text", ("text",))], names)
 

@@ -1,4 +1,4 @@
-"""Marks that travel through a chat template inside a row's text, and are taken out afterwards."""
+"""Marker characters that are put into a row's text before templating, and removed afterwards."""
 
 import bisect
 import re
@@ -47,7 +47,7 @@ def usable(text: str) -> str:
 
 
 class Defuser:
-    """Keeps certain strings in a row's text from being taken for markup."""
+    """Escapes reserved strings in a row's text, so that they are not read as special tokens."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
         reserved = [string for string in (*reserved, "\\ufdd") if len(string) > 1]

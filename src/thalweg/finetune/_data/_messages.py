@@ -1,4 +1,4 @@
-"""Messages, however a data set spells them, in the one form that chat templates take."""
+"""Normalise the messages of any data set into the form that chat templates take."""
 
 import ast
 import itertools
@@ -62,7 +62,7 @@ def is_chat(value: Any) -> bool:
 
 
 def chat_in(value: Any, *, strict: bool = False) -> Any:
-    """Return the messages that a string spells, or else the value as it is.
+    """Parse a string that encodes messages; return any other value unchanged.
 
     With ``strict``, a string that starts like messages and cannot be parsed is refused.
     """

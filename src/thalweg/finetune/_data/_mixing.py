@@ -1,4 +1,4 @@
-"""Several sources of rows in one run: each one's held-out rows, weight and held-out loss."""
+"""Mix several data sources in one run, each with its own held-out rows, weight and loss."""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ def joined(parts: Sequence[Any]) -> Any:
 
 
 def without_leaks(splits: list[tuple[Part, Part]]) -> list[Any]:
-    """Return each source's training rows, less the rows and prompts that another holds out."""
+    """Return each source's training rows, without the rows and prompts that another holds out."""
     if len(splits) == 1:
         return [splits[0][0]]
     contents = np.concatenate([held.index["content"] for _, held in splits])
@@ -38,7 +38,7 @@ def without_leaks(splits: list[tuple[Part, Part]]) -> list[Any]:
 
 
 def weighted(rows: Part, weight: float) -> Any:
-    """Repeat the rows ``weight`` times. A fraction is a share of them, chosen by their content."""
+    """Repeat the rows ``weight`` times. A fractional part takes rows chosen by content hash."""
     if weight == 1 or not len(rows):
         return rows
     whole, rest = divmod(max(1, round(weight * len(rows))), len(rows))

@@ -20,7 +20,10 @@ PAIR = np.dtype(
 
 @dataclass(frozen=True)
 class Pair:
-    """Two rows of tokens. Its length is theirs together."""
+    """The tokens of a preferred (``winner``) and a rejected (``loser``) answer, with prompts.
+
+    Its length is the sum of their lengths.
+    """
 
     winner: np.ndarray
     loser: np.ndarray

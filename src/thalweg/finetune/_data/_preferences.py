@@ -16,7 +16,10 @@ from thalweg.preference.internal import NAMED, NUMBERED, Census, Judged, digest,
 
 @dataclass(frozen=True)
 class Preference:
-    """A winner and a loser, each trained on what follows their shared ``prompt`` (a hash)."""
+    """A preferred (``winner``) and a rejected (``loser``) answer to one ``prompt`` (a hash).
+
+    Each is trained only on what follows that prompt.
+    """
 
     winner: Conversation
     loser: Conversation

@@ -1,4 +1,4 @@
-"""The whole way from files to training rows and held-out rows."""
+"""The data pipeline, from files to tokenised training rows and held-out rows."""
 
 import os
 from collections import Counter
@@ -72,7 +72,7 @@ def _prepare(
     names = [*map(str, settings.sources or ["--demo"]), settings.eval_data or ""]
     _refuse_empty(parts[0], sets[0], names[0])
 
-    # By default a row is cut only where the model itself ends.
+    # By default a row is truncated only at the model's maximum sequence length.
     lengths = [int(side.index["length"].max(initial=0)) for part in parts for side in sides(part)]
     formats = [examples.format for examples in sets[:count]]
     longest = max(*lengths, text_length if "text" in formats else 2)
@@ -156,7 +156,7 @@ def _first_rows(parts: list[Rows | Pairs]) -> list[np.ndarray]:
 
 
 def sides(rows: Rows | Pairs) -> list[Rows]:
-    """Return the winners and the losers; or the rows, if they are not pairs."""
+    """Return the preferred rows and the rejected rows; or the rows, if they are not pairs."""
     return [rows.winners, rows.losers] if isinstance(rows, Pairs) else [rows]
 
 
@@ -227,7 +227,7 @@ def _without_copied_files(
 def _cut(
     rows: Rows | Pairs, limit: tuple[int, str], names: list[str], skipped: Tally, cut: Tally
 ) -> Rows | Pairs:
-    """Shorten the rows to a limit, given with its name; drop those left with nothing to train."""
+    """Truncate the rows to a limit, given with its name; drop those with nothing left to train."""
     max_length, bound = limit
     parts, keep = sides(rows), np.ones(len(rows), dtype=bool)
     odd = [(side.index["length"] > max_length) | (side.index["trained"] == 0) for side in parts]
@@ -290,7 +290,7 @@ def _split(
 
 
 def _show(row: np.ndarray, tokenizer: Any) -> dict[str, Any]:
-    """Return a row's text, and the runs of it that are trained."""
+    """Return a row's text, and the parts of it that are trained."""
 
     def decode(ids: np.ndarray) -> str:
         return tokenizer.decode(token_ids(ids).tolist(), clean_up_tokenization_spaces=False)
@@ -298,7 +298,8 @@ def _show(row: np.ndarray, tokenizer: Any) -> dict[str, Any]:
     edges = np.flatnonzero(np.diff(row >= 0, prepend=False, append=False)).reshape(-1, 2)
     text, spans = decode(row), []
     for start, end in edges:
-        # By prefixes, since a run decoded alone can lose its first space or half a character.
+        # Prefixes are decoded, since a part decoded alone can lose its first space or half a
+        # character.
         bounds = [len(os.path.commonprefix([text, decode(row[:at])])) for at in (start, end)]
         spans.append(bounds)
     return {"text": text, "trained": [text[start:end] for start, end in spans], "spans": spans}

@@ -1,4 +1,4 @@
-"""A batch that changes over the run: ``--seesaw`` and ``--plan``."""
+"""Batch size schedules: ``--seesaw`` and ``--plan``."""
 
 import warnings
 from typing import Any
@@ -16,7 +16,7 @@ from thalweg.finetune._optimizers._rates import rate_factor
 
 
 def read_plan(path: str, notify: Notices) -> Plan:
-    """Return the plan in a file; its reader's guesses become notices."""
+    """Read the plan in a file, and turn the reader's warnings into notices."""
     with warnings.catch_warnings(record=True, action="always") as guesses:
         plan = Plan.from_csv(path)
     for guess in guesses or ():
@@ -54,17 +54,17 @@ class PlannedBatches:
         return [self._rows[number] for number in self.numbers(step)]
 
     def numbers(self, step: int) -> np.ndarray:
-        """Return which rows a step takes."""
+        """Return the indices of a step's rows."""
         if step not in self._window:
             self._window = self._deal(step)
         return self._window[step]
 
     def done(self, step: int) -> float:
-        """Return the share of the rows that lies before a step."""
+        """Return the fraction of the plan's samples that come before a step."""
         return float(self._seen[step] / self._seen[-1])
 
     def _deal(self, step: int) -> dict[int, np.ndarray]:
-        """Share out the rows of this step and its neighbours by length, for little padding."""
+        """Group the rows of this step and its neighbours by length, to reduce padding."""
         first = step - step % SORTED_BATCHES
         steps = np.arange(first, min(first + SORTED_BATCHES, len(self.plan)))
         begins, ends = (

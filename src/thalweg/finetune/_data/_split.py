@@ -13,7 +13,7 @@ def default_count(rows: int) -> int:
 def hold_out(
     index: np.ndarray, wanted: int, *, divisible: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return which rows are kept from training, and the numbers of those to score.
+    """Return a mask of the rows withheld from training, and the indices of those to score.
 
     The choice goes by a hash of the content, so it does not depend on the seed or on the order of
     the file, and copies of a row fall on one side. A document, or all the rows of a prompt, is held

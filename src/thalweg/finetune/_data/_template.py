@@ -1,4 +1,4 @@
-"""Learning a chat template's habits, by rendering small conversations through it."""
+"""Learn how a chat template formats turns, by rendering small conversations through it."""
 
 import json
 import os
@@ -37,7 +37,7 @@ _TOOLS = [
 _QUESTION: Message = {"role": "user", "content": _ASK}
 _REPLY: Message = {"role": "assistant", "content": _ANSWER}
 _THINKING = {"reasoning_content": _THOUGHT}
-# Where a template may look for a thought; "content" stands for a part of the content.
+# These are the keys where a template may look for reasoning; "content" means a part of the content.
 _THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", "content")
 # The two names by which a server switches a template to thinking.
 _SWITCHES = {"enable_thinking": True, "thinking": True}
@@ -69,9 +69,10 @@ class Template:
         next_turn: What follows a turn in the middle of a chat, if no stop does; else None.
         style: How to pass tool calls, or None if the template leaves them out.
         parallel_calls: Whether it shows several calls in one turn.
-        mixes_call_text: Whether it takes a call that comes with both text and a thought.
+        mixes_call_text: Whether it accepts a call that comes with both text and reasoning.
         thought_key: Where it looks for a turn's reasoning, or None if it has no place for it.
-        thought_tags: What goes around a thought before an answer, if it does not write one there.
+        thought_tags: The tags to put around reasoning before an answer, if the template does not
+            render it there.
         call_sample: A rendered call and its result.
     """
 
@@ -162,7 +163,7 @@ class Template:
         self.thought_key = None
 
     def _learn_thought_tags(self) -> None:
-        """Copy the tags from a template that writes a thought only before a call."""
+        """Copy the tags from a template that renders reasoning only before a tool call."""
         bare, full = (
             self._try([_QUESTION, _calls(_VALUE) | more], thinking=True)
             .partition(_ASK)[2]
@@ -183,13 +184,13 @@ class Template:
         prompted = self.render(turns[:1], prompt=True).partition(_ASK)[2]
         thought = self._try([_QUESTION, _REPLY | _THINKING], thinking=True).partition(_ASK)[2]
         pondering = self._try([_QUESTION], prompt=True, thinking=True).partition(_ASK)[2]
-        # Some templates open a thought in their prompt, or only in the last turn.
+        # Some templates open a think block in their generation prompt, or only in the last turn.
         leads = [first, last, *([prompted] if prompted != asked else [])]
         more = [text for text in (thought, pondering) if text and text != asked]
         self.openings = [_opening(leads, asked), _opening(leads + more, asked)]
         if not self.openings[0]:
             raise ValueError("it puts nothing between a question and its answer.")
-        # A model that stopped on a token between its thought and its answer would never answer.
+        # A model that stopped on a token between its reasoning and its answer would never answer.
         self._inner = thought.partition(_THOUGHT)[2].partition(_ANSWER)[0]
         if self.thought_key and _THOUGHT not in thought:
             self._learn_thought_tags()

@@ -1,4 +1,4 @@
-"""One pass over the examples, into the token file."""
+"""Tokenise the examples in one pass, into the token file."""
 
 import itertools
 import os

@@ -1,7 +1,7 @@
 """Finding the assistant's turns in a rendered conversation, and checking that they are whole.
 
 Before a conversation is rendered, whatever in its own text spells a special token or a turn's
-opening is defused, and each piece of text gets its message's number. So every opening and stop in
+opening is escaped, and each piece of text gets its message's number. So every opening and stop in
 the rendering is the template's, and one scan finds the turns and whose words lie in each.
 
 Then each turn is checked: all of its text must lie in its spans, which hold nobody else's, and all
@@ -47,7 +47,7 @@ _ANSWER, _CALL, _QUESTION = "an answer", "a tool call", "a user's message or a t
 _APART = "the trained turns apart from the others"
 _ESSENTIAL = (_ANSWER, _CALL, _QUESTION, _APART)
 _SYSTEM = "a system message"
-# What a template writes for a turn without a thought, just before one that is written into it.
+# This matches a template's empty think block, just before reasoning that was put into the content.
 _EMPTY_THOUGHT = re.compile(
     rf"(?:{THINK}\s*(?:{THOUGHT_END}\s*)?|{THOUGHT_END}\s*)(?=<{GLUE}?think>{GLUE})"
 )
@@ -82,7 +82,7 @@ class _Rendering:
                 self._first_unseen.setdefault(lost, number)
 
     def losses(self, turn: int) -> list[str]:
-        """Name what this rendering fails to show of a turn, or of what was said before it."""
+        """Name what this rendering leaves out of a turn, or of the messages before it."""
         if turn not in self._losses:
             self._losses[turn] = self._check(turn)
         return self._losses[turn]
@@ -274,7 +274,7 @@ def _thinks_and_answers(said: Message) -> bool:
 
 
 def _thinking_aloud(said: Message, last: bool) -> Message:
-    """Put a thought in front of its answer. Templates that cut it out may do so to earlier ones."""
+    """Put the reasoning in front of the answer. A template may strip it from earlier turns."""
     if TAGS not in said and "reasoning_content" not in said:
         return said
     before, after = said.get(TAGS, (f"{THINK}\n", f"\n{THOUGHT_END}\n\n"))

@@ -1,1 +1,1 @@
-"""``thalweg evaluate``: any model on any data that a run reads."""
+"""``thalweg evaluate``: score any model on any data that ``finetune`` reads."""

@@ -1,4 +1,4 @@
-"""Greedy answers in batches, and whether each is the one in the data."""
+"""Generate greedy answers in batches, and compare them with the reference answers."""
 
 import json
 import re
@@ -20,10 +20,10 @@ _SPARE_TOKENS, _TO_REASON = 16, 256
 
 
 def matches(answer: str, wanted: str, pattern: re.Pattern[str] | None = None) -> bool:
-    """Whether an answer is the wanted one: as text, as JSON, or in what a pattern finds.
+    """Return whether an answer matches the reference: as text, as JSON, or through a pattern.
 
-    Space around either is ignored, and so is a thought in front. If the pattern finds nothing in
-    the wanted text, all of that text is wanted.
+    Surrounding whitespace and a leading ``<think>`` block are ignored. If the pattern finds nothing
+    in the reference ``wanted``, the whole reference is compared.
 
     Example:
         >>> matches('{"b": 2, "a": 1.0}', '{"a": 1, "b": 2}'), matches("[1]", "[true]")
@@ -83,7 +83,7 @@ class Answering:
         most_tokens: int,
         on_progress: Callable[[float], None],
     ) -> dict[int, dict[str, Any]]:
-        """Return by a row's number its ``prompt``, ``wanted``, ``answer``, and how that did.
+        """Return each row's ``prompt``, ``wanted``, ``answer`` and outcome, by row index.
 
         A batch holds at most ``most_tokens``, unless one row alone has more. Rows that were cut
         short are left out, since the end of their answer is not known.

@@ -1,4 +1,4 @@
-"""The public function. It checks its options before any heavy library is loaded."""
+""":func:`evaluate`, which checks its options before loading any heavy library."""
 
 import re
 from collections.abc import Callable
@@ -45,24 +45,25 @@ def evaluate(
         answers: Whether to generate a greedy answer to each prompt, for ``exact_match``.
         answer_pattern: A regular expression. Only its last match is compared, or that match's
             first group.
-        max_new_tokens: The longest answer. None is twice the wanted one and 16 more; with a
-            pattern, at least 256.
-        batch_size: The most answers that are generated at once. Fewer are, if memory is short.
+        max_new_tokens: The most tokens in an answer. None means twice the reference answer's length
+            plus 16, and with a pattern at least 256.
+        batch_size: The most answers to generate at once. It is lowered if memory is short.
         limit: Score only this many rows, a random sample that is the same every time.
-        on_step: Called now and then with the ``stage`` in words and the share ``done``.
+        on_step: Called periodically with the name of the ``stage`` and the fraction ``done``.
         **options: ``revision``, ``memory``, ``max_length``, ``load_in_4bit``, ``dtype``,
             ``device``, the columns, ``encoding``, ``chat_template``, ``plain_dpo`` and
             ``trust_remote_code``, as for :func:`finetune`; and ``force``, to replace ``out``.
             The baseline takes all but ``revision``.
 
     Returns:
-        ``model``, ``format``, ``rows``, ``skipped``, ``cut`` and the trained ``tokens``; ``loss``,
-        ``perplexity`` and ``token_accuracy``; ``exact_match`` over the ``answered`` rows, of which
-        ``unfinished`` reached their limit; ``pair_accuracy``; and ``notices``. A figure that does
-        not apply is None. With a baseline, ``baseline`` has the same for that model, and
-        ``difference`` has each figure's ``change`` with the ``low`` and ``high`` ends of its 95%
-        interval; for pairs, ``reward_accuracy`` is the share in which the winner gained on the
-        loser.
+        A dict with ``model``, ``format``, ``rows``, ``skipped``, ``cut`` and the scored ``tokens``;
+        ``loss``, ``perplexity`` and ``token_accuracy``; ``exact_match`` over the ``answered`` rows,
+        of which ``unfinished`` reached their token limit; ``pair_accuracy``; and ``notices``. A
+        metric that does not apply is None. With a baseline, ``baseline`` has the same for that
+        model, and ``difference`` has each metric's ``change`` with the ``low`` and ``high`` ends of
+        its 95% confidence interval. For preference pairs, ``reward_accuracy`` is the fraction in
+        which the preferred answer gained more log-probability over the baseline than the rejected
+        one.
 
     Raises:
         ValueError: If an option, the data or a model cannot be used, or a model does not fit the

@@ -40,13 +40,13 @@ class _Scores:
     """One model's results, with an entry for each row or pair.
 
     Attributes:
-        places: Each one's file and line.
-        keys: What identifies it under any tokenizer.
-        trained: A hash of its trained tokens.
-        losses: The sum over those tokens; for a pair, over the winner's.
-        hits: How many of them were the model's likeliest.
-        margins: For pairs, the winner's log-probability less the loser's.
-        answers: By the row's number.
+        places: Each row's file and line.
+        keys: What identifies a row under any tokenizer.
+        trained: A hash of each row's trained tokens.
+        losses: The loss summed over those tokens; for a pair, over the preferred answer's.
+        hits: How many of those tokens were the model's top prediction.
+        margins: For pairs, the preferred answer's log-probability minus the rejected one's.
+        answers: The generated answers, by row index.
     """
 
     summary: dict[str, Any]
@@ -100,7 +100,7 @@ def run_evaluation(
         inputs = Inputs.find(configs[0], Path(scratch), notify, to_score=True)
         if out is not None:
             check_target(out, force=force, inputs=inputs.data)
-        # Both first, so that a mistake in the baseline's name does not cost the model's scores.
+        # Both models are inspected first, so that a wrong baseline name fails before any scoring.
         infos = [inspect_model(config) for config in configs]
         for number, (config, info) in enumerate(zip(configs, infos, strict=True)):
 
@@ -185,11 +185,12 @@ def _load(
     notify: Notices,
     held: contextlib.ExitStack,
 ) -> Strategy:
-    """Place the model as for a step on its longest row, by an optimizer with next to no state."""
+    """Load the model, sized for one step on its longest row with almost no optimizer state."""
     device, config = choose_device(config.device, 0), keep_4bit(config, info.config)
     longest = data.train.take(np.argsort(data.train.index["end"])[-1:])
     sized = dataclasses.replace(config, optimizer=DEFAULT_OPTIMIZER, embeddings=False)
-    # A CPU scores in float32. Generating so too keeps rounding from tying an answer to its batch.
+    # A CPU scores in float32. It generates in float32 too, so that rounding cannot make an answer
+    # depend on its batch.
     hardware = dataclasses.replace(Hardware.detect(device, config), bf16_products=False)
     _, placement = resolve(sized, info, dataclasses.replace(data, train=longest), hardware)
     placement.check_fits()
@@ -237,7 +238,7 @@ def _remark_on_answers(scores: _Scores, notify: Notices) -> None:
 
 
 def _paired(model: _Scores, baseline: _Scores) -> tuple[list[int], list[int]]:
-    """Return the numbers, under each model, of the rows that both have."""
+    """Return each model's indices of the rows that both models scored."""
     theirs = {key: number for number, key in enumerate(baseline.keys)}
     mine = [number for number, key in enumerate(model.keys) if key in theirs]
     return mine, [theirs[model.keys[number]] for number in mine]
@@ -258,9 +259,7 @@ def _compare(model: _Scores, baseline: _Scores, notify: Notices) -> dict[str, An
         difference["loss"] = _change(baseline.losses[theirs], model.losses[mine], counts)
         difference["token_accuracy"] = _change(baseline.hits[theirs], model.hits[mine], counts)
     else:
-        notify(
-            "The two models have other tokens for the same text, so their losses do not compare."
-        )
+        notify("The two models tokenise the same text differently, so their losses do not compare.")
     both = zip(map(baseline.answers.get, theirs), map(model.answers.get, mine), strict=True)
     if right := [(old["correct"], new["correct"]) for old, new in both if old and new]:
         difference["exact_match"] = _change_of_share(*np.array(right).T)
@@ -278,7 +277,7 @@ def _change(before: np.ndarray, after: np.ndarray, counts: np.ndarray) -> dict[s
 
 
 def _change_of_share(before: np.ndarray, after: np.ndarray) -> dict[str, float | None]:
-    """Return the change in a share, with the adjusted Wald interval of Bonett and Price (2012).
+    """Return the change in a proportion, with Bonett and Price's (2012) adjusted Wald interval.
 
     The plain interval has no width when all rows agree, however few they are.
     """

@@ -1,4 +1,4 @@
-"""Adapter folders as peft has them: loading one as MODEL, and writing the trained one."""
+"""peft adapter folders: load one as MODEL, and write the trained one."""
 
 import re
 import shutil
@@ -24,7 +24,7 @@ def load_adapter(model: Any, origin: Origin, *, merge: bool) -> None:
     config = peft.PeftConfig.from_pretrained(origin.name, revision=origin.revision)
     tensors = peft.load_peft_weights(origin.name, device="cpu", revision=origin.revision)
     if config.is_prompt_learning:
-        raise InputError(f"{origin}: is a learned prompt, which cannot become part of the weights.")
+        raise InputError(f"{origin}: is a learned prompt, which cannot be merged into the weights.")
     _refuse_towers(origin, tensors)
     config.base_model_name_or_path, config.inference_mode = None, False
     with torch.random.fork_rng(devices=[]):
@@ -41,7 +41,7 @@ def load_adapter(model: Any, origin: Origin, *, merge: bool) -> None:
     adapts_ends = any(type(end).__module__.startswith("peft.") for end in ends)
     if adapts_ends and getattr(model.config, "tie_word_embeddings", False):
         raise InputError(
-            f"{origin}: adapts the embedding or the head, which are one matrix in its base model. "
+            f"{origin}: adapts the embedding or the head, which are tied in its base model. "
             "Merge it with peft, save that with tie_word_embeddings=False, and give that folder."
         )
     changes = changes_of(model)
@@ -84,7 +84,7 @@ def _merge_token_rows(model: Any, config: Any) -> None:
 
 
 def write_adapter(folder: Path, model: Any, base: Origin) -> None:
-    """Write the trained adapter, if there is one, with the tokenizer of the result above it."""
+    """Write the trained adapter, if there is one, with the parent folder's tokenizer files."""
     changes = changes_of(model)
     if changes.adapter is None:
         return

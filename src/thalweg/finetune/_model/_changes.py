@@ -41,7 +41,7 @@ class Changes:
 
 
 def changes_of(model: Any) -> Changes:
-    """Return the record that travels with a model."""
+    """Return the :class:`Changes` that are stored on a model."""
     return vars(model).setdefault("thalweg_changes", Changes())
 
 
@@ -57,7 +57,7 @@ class PlainWeights:
     """A model's tensors by the names that they have without adapters.
 
     Attributes:
-        held: The tensors as the model holds them; a packed one is a stand-in with no values.
+        held: The tensors as the model holds them; a 4-bit one is a ``meta`` tensor with no values.
         parameters: The identity of each parameter, which tied ones share.
     """
 

@@ -21,7 +21,7 @@ def compress(model: Any) -> Instant:
     handle = instant(model, every=_EVERY)
     for name in handle.ranks():
         model.get_submodule(name).train()
-    # The audit says the same, with figures.
+    # The audit reports the same thing, with measurements.
     warnings.filterwarnings("ignore", r"\d+ compressed layers pass gradients on")
     return handle
 

@@ -1,4 +1,4 @@
-"""Learning what a model is without its weights, and then loading them."""
+"""Inspect a model without its weights, and then load them."""
 
 import contextlib
 import copy
@@ -37,7 +37,7 @@ from thalweg.lm import causal_lm_logps
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """A model's configuration and tokenizer, and its modules with no storage behind them."""
+    """A model's config and tokenizer, and its modules on the ``meta`` device (``skeleton``)."""
 
     config: Any
     tokenizer: Any
@@ -63,7 +63,7 @@ class ModelInfo:
 
     @property
     def position_limit(self) -> int | None:
-        """The most tokens that a row may have, if the model says."""
+        """The model's maximum sequence length, if its config gives one."""
         config = self.config.get_text_config()
         names = ("max_position_embeddings", "max_seq_len", "max_sequence_length")
         limits = (getattr(config, name, None) for name in names)
@@ -105,7 +105,7 @@ def _load_config(settings: FinetuneConfig, base: Origin) -> Any:
 
 
 def fit_to_model(settings: FinetuneConfig) -> FinetuneConfig:
-    """Return the options with what MODEL decides under ``lora``: its adapter's size, and 4 bits."""
+    """For ``lora``, return the options with MODEL's own rank, alpha and 4-bit setting."""
     if not settings.trains_adapters:
         return settings
     own = (origins := _find(settings)).adapter_config
@@ -176,7 +176,7 @@ def auto_class(config: Any) -> Any:
 
 
 def _keep_language_model(model: Any) -> None:
-    """Take out what text does not pass through. The result gets those parts from the source."""
+    """Remove the vision and audio modules. The export copies them from the source checkpoint."""
     if model.config.get_text_config() is model.config:
         return
     for parent in (model, model.base_model):
@@ -186,10 +186,10 @@ def _keep_language_model(model: Any) -> None:
 
 
 def _is_blank(tokenizer: Any) -> bool:
-    """Tell whether transformers made this tokenizer up, as it does where the files are missing.
+    """Return whether this is the empty tokenizer that transformers builds for missing files.
 
-    Such a one has special tokens and at most one other. It turns any text into nothing, or into
-    the unknown token, which a model would learn to a perfect loss.
+    It has special tokens and at most one other. It turns any text into nothing, or into the unknown
+    token, which a model would learn to a perfect loss.
     """
     size = tokenizer.vocab_size
     return size - sum(i < size for i in set(tokenizer.all_special_ids)) < 2
@@ -272,7 +272,7 @@ def load_model(
 
 
 def ready_to_train(model: Any, notify: Notices, *, towers: bool) -> Any:
-    """Switch off what a step must not depend on and, unless ``towers``, drop what text skips."""
+    """Switch off dropout and the router loss and, unless ``towers``, drop non-text modules."""
     if not towers:
         _keep_language_model(model)
     config = model.config.get_text_config()
@@ -286,7 +286,7 @@ def ready_to_train(model: Any, notify: Notices, *, towers: bool) -> Any:
 
 
 def check_passes(model: Any, name: str, notify: Notices) -> None:
-    """Compare the lean pass with the stock one, and make sure that tokens cannot see ahead."""
+    """Check thalweg's forward pass against the model's own, and that attention is causal."""
     vocabulary = len(model.get_input_embeddings().weight)
     ids = _some_tokens(model)
     labels, other = ids.clone(), ids.clone()
@@ -314,7 +314,7 @@ def _some_tokens(model: Any) -> torch.Tensor:
 
 @torch.no_grad()
 def overflows_in_float16(model: Any) -> bool:
-    """Whether a float16 model fails as a server would run it, without our wider arithmetic."""
+    """Return whether a float16 model overflows when run as a server would, with no upcasting."""
     if model.dtype != torch.float16:
         return False
     return not model(input_ids=_some_tokens(model), use_cache=False).logits.isfinite().all()

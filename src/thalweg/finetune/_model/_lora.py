@@ -1,4 +1,4 @@
-"""LoRA adapters, merged into the weights at the end: peft's on linear layers, ours on experts."""
+"""LoRA adapters, which are merged at the end: peft's on linear layers, ours on MoE experts."""
 
 import copy
 import importlib.util
@@ -61,7 +61,7 @@ class _ExpertAdapters(nn.Module):
             vars(experts).pop(name, None)
 
     def as_peft(self, experts: nn.Module) -> dict[str, Tensor]:
-        """Return the factors as peft's ``target_parameters`` has them, with a wrapper a stack."""
+        """Return the factors in the layout of peft's ``target_parameters``: a wrapper per stack."""
         tensors = {}
         for depth, name in enumerate(reversed(_stacks(experts))):
             outer, inner = self.left[name].detach(), self.right[name].detach()
@@ -73,7 +73,7 @@ class _ExpertAdapters(nn.Module):
         return tensors
 
     def merge(self, experts: nn.Module, key: tuple[int, ...]) -> None:
-        """Add the adapters to the stacks, an expert at a time, and leave the module."""
+        """Merge the adapters into the stacks, one expert at a time, and detach from the module."""
         for number, (name, stack) in enumerate(_stacks(experts).items()):
             for index, matrix in enumerate(stack):
                 left, right = self.left[name][index].float(), self.right[name][index].float()

@@ -1,4 +1,4 @@
-"""Loading a model into a working file, of which only a window is in the process's memory.
+"""Load a model's weights into a memory-mapped file, of which only a part stays in RAM.
 
 The weights are a shared mapping of that file, so every kernel and optimizer works on them as on
 any others. Dropping a page from the process is safe at any moment: the system keeps it in its cache
@@ -30,8 +30,8 @@ from thalweg.finetune._model._source import PIECE, StoredTensor, download_weight
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._planner._hardware import resident_memory
 
-# Pages are dropped once the process has grown by the first. The second allows for what it can
-# touch between two looks.
+# Pages are dropped once the process has grown by _GROWTH. FILE_WINDOW also allows for the pages
+# that it can touch between two checks.
 _GROWTH, FILE_WINDOW = 64 * 2**20, 192 * 2**20
 _SECONDS = 0.004
 
@@ -73,10 +73,10 @@ def load_into_file(
 def hollow_model(
     config: FinetuneConfig, info: ModelInfo, dtype: torch.dtype, notify: Notices, *, towers: bool
 ) -> Any:
-    """Return the model with its buffers, and with no storage behind its weights."""
+    """Return the model with real buffers, and with its weights on the ``meta`` device."""
 
     def hollow(_: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        # One that is hollow already is being tied to another, and must stay the same object.
+        # A weight that is already on meta is being tied to another, and must stay the same object.
         return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(hollow):
@@ -100,7 +100,7 @@ def _map_weights(model: Any, folder: Path, held: contextlib.ExitStack) -> None:
     with storage_errors(folder), tempfile.TemporaryFile(dir=folder) as file:
         file.truncate(sum(sizes))
         if hasattr(os, "posix_fallocate"):
-            # Or a disk that fills up later would kill the process, with no message.
+            # Without this, a disk that fills up later would kill the process with no message.
             os.posix_fallocate(file.fileno(), 0, sum(sizes))
         mapping = mmap.mmap(file.fileno(), sum(sizes))
     offset = 0
@@ -120,7 +120,7 @@ def _map_weights(model: Any, folder: Path, held: contextlib.ExitStack) -> None:
 
 @contextlib.contextmanager
 def _dropping_pages(mapping: mmap.mmap) -> Iterator[None]:
-    """Watch from a thread, so that loading, saving and exporting need not know of the file."""
+    """Drop pages from a thread, so that loading, saving and exporting need not handle it."""
     stop = threading.Event()
 
     def watch() -> None:

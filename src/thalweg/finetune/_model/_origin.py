@@ -56,7 +56,7 @@ class Origins:
 
     @classmethod
     def of(cls, config: FinetuneConfig, *, download: bool = False) -> "Origins":
-        """Look MODEL up. Only a first look may ``download``, so that all later ones agree."""
+        """Look MODEL up. Only the first lookup may ``download``, so that all later ones agree."""
         given = Origin(config.model, config.revision)
         if (path := given.fetch(ADAPTER_CONFIG, download=download)) is None:
             return cls(given, None, {})
@@ -102,12 +102,13 @@ class Origins:
 
     @property
     def folders(self) -> list[Path]:
-        """Those that are on this machine."""
+        """The folders of the base model and the adapter, where those are local."""
         return [Path(one.name) for one in (self.base, self.adapter) if one and one.is_local]
 
 
 _CONFIG = "config.json"
-# By whether the origin is a folder. On the hub, looking for the weights would download them.
+# The key is whether the origin is a folder. On the hub, looking for the weights would download
+# them.
 _WHOLE_MODEL = {
     True: (
         *("model.safetensors", "model.safetensors.index.json"),

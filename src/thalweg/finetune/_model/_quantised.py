@@ -63,12 +63,12 @@ def check_quantisation(name: str, method: str | None, *, in_4bit: bool) -> None:
     if method not in (None, BNB_4BIT, _BNB_8BIT, *_ON_LOADING):
         raise InputError(
             f"{name}: is quantised with {method}, which transformers cannot dequantise. Use the "
-            "16-bit original, with --optimizer lora --load-in-4bit if memory is short."
+            "unquantised original, with --optimizer lora --load-in-4bit if memory is short."
         )
     if in_4bit and method not in (None, BNB_4BIT):
         raise InputError(
-            f"{name}: is quantised with {method} already. Drop --load-in-4bit, or use the 16-bit "
-            "original."
+            f"{name}: is quantised with {method} already. Drop --load-in-4bit, or use the "
+            "unquantised original."
         )
     if in_4bit or method in (BNB_4BIT, _BNB_8BIT):
         import_bitsandbytes()
@@ -107,7 +107,7 @@ def finish_loading(model: Any, method: str | None, *, in_4bit: bool) -> None:
             # Outside train mode, bitsandbytes would repack the weight for a CPU kernel that has
             # no backward pass.
             layer.support_avx512bf16_for_cpu = False
-            # In the type of its input, like every other layer.
+            # The layer computes in its input's dtype, like every other layer.
             layer.compute_dtype, layer.compute_type_is_set = None, True
 
 

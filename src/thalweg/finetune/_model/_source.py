@@ -78,7 +78,7 @@ class StoredTensor:
         return math.prod(self.shape)
 
     def pieces(self) -> Iterator[Tensor]:
-        """Yield the flattened tensor in pieces. A mapped file would count as this process's."""
+        """Yield the flattened tensor in pieces. It is read, since mapped pages count as RSS."""
         if self.offset is None:
             whole = _unpickle(self.file)[self.name] if self.loaded is None else self.loaded
             yield from whole.detach().flatten().split(PIECE)

@@ -1,4 +1,4 @@
-"""Giving a start to the special tokens that the data trains and the model has never learned.
+"""Initialise the special tokens that the data trains but that the model has never learned.
 
 A base model often has the tokens of a chat template, such as ``<|im_end|>``, with the same rows as
 dozens of spare ones. No hidden state can then make one likelier than the others, so with frozen
@@ -14,11 +14,12 @@ from torch import Tensor
 from thalweg.finetune._model._changes import note_token_rows
 from thalweg.finetune._notices import Notices
 
-# Of a typical row's distance from the mean. In SmolLM2-135M, <|im_end|> has twins at 0.02; in its
-# Instruct version, which has learned the token, the nearest row is at 0.2.
+# The unit is a typical row's distance from the mean row. In SmolLM2-135M, <|im_end|> has
+# near-duplicates at 0.02; in its Instruct version, which has learned the token, the nearest row is
+# at 0.2.
 _TWIN_DISTANCE = 0.05
 # How far a token is moved, in the same unit. A model soon learns to aim at a random direction, and
-# this much lets even a narrow one lift the token above all of its twins together.
+# this much lets even a narrow one lift the token above all of its duplicates together.
 _STEP = 2.0
 _ROWS_AT_ONCE, _SAMPLE = 2048, 1024
 
@@ -27,7 +28,7 @@ _ROWS_AT_ONCE, _SAMPLE = 2048, 1024
 def separate_untrained_tokens(
     model: Any, tokenizer: Any, trained: Collection[int], notify: Notices
 ) -> None:
-    """Move the head's row of each added token in ``trained`` that is the same as two others."""
+    """Perturb the LM head's row of each added token in ``trained`` with two near-duplicates."""
     added = sorted(set(trained) & tokenizer.added_tokens_decoder.keys())
     table = getattr(model.get_output_embeddings(), "weight", None)
     if table is None or not (added := [token for token in added if token < len(table)]):

@@ -1,4 +1,4 @@
-"""AdamW that loses no update to 16-bit weights."""
+"""AdamW with stochastic rounding, so that bf16 and fp16 weights lose no small updates."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,9 +14,9 @@ _FIXED |= {"fused": True, "amsgrad": False, "maximize": False}
 
 
 class RoundedAdamW(torch.optim.Optimizer):
-    """torch's fused AdamW in float32; 16-bit weights take it one at a time, rounded stochastically.
+    """torch's fused AdamW in float32. bf16 and fp16 weights are rounded stochastically.
 
-    The betas and epsilon are torch's defaults.
+    Such weights are updated one tensor at a time. The betas and epsilon are torch's defaults.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class RoundedAdamW(torch.optim.Optimizer):
         return exact
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from a state. The base class would round the moments to the weights' type."""
+        """Load the state in float32. The base class would cast it to the weights' dtype."""
         super().load_state_dict({**state_dict, "state": {}})
         for index, state in state_dict["state"].items():
             parameter = self.param_groups[0]["params"][index]

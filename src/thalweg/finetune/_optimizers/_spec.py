@@ -14,7 +14,7 @@ from thalweg.finetune._planner._shapes import ModelShapes
 
 @dataclass(frozen=True)
 class OptimizerMemory:
-    """What an optimizer takes, in bytes.
+    """An optimizer's memory, in bytes.
 
     Attributes:
         state: Held throughout, with any gradients that outlive their layer.
@@ -54,18 +54,19 @@ class OptimizerSpec:
 
     Attributes:
         build: Makes the optimizer for a model, which it may wrap or freeze, and a plan's version.
-        memory: What it takes, given the bytes that a weight is held in.
-        in_backward: Whether it moves weights inside backward. It then accumulates a layer at a
-            time, and cannot repeat a step that failed halfway.
+        memory: Estimates its memory, given the bytes per weight.
+        in_backward: Whether it updates weights during the backward pass. It then accumulates
+            gradients a layer at a time, and cannot repeat a step that failed halfway.
         needs_ddp: Whether DDP must combine the processes' gradients. The others do that alone.
         clips: Whether the gradient's norm is clipped at 1.
         takes_signs: Whether its step ignores a gradient's size.
-        trains_embeddings: Whether it can train the vocabulary's matrices.
-        step_cost: About how many forward passes a step costs without recomputation.
-        rate: The best learning rate over the weights' scale, and the steps it was found at.
+        trains_embeddings: Whether it can train the embeddings and the LM head.
+        step_cost: About how many forward passes a step costs without gradient checkpointing.
+        rate: The best learning rate divided by the weights' scale, and the number of steps at which
+            it was found.
         rate_for_pairs: The same for preference data.
-        rate_width: In a model wider than this, those learning rates fall in proportion.
-        strategies: Those that it can train under.
+        rate_width: Above this hidden size, those learning rates fall in inverse proportion to it.
+        strategies: The strategies that it can train under.
         require: Raises if a package that it needs is missing.
         resolve: Fits its own options to a model and a number of steps.
     """

@@ -13,8 +13,9 @@ from thalweg.finetune._planner._shapes import ModelShapes
 from thalweg.optim import ABSignSGD, LayerwiseSignSGD, SpectralAdafactor
 from thalweg.optim.internal import RANK, Schedule, split_blocks
 
-# Under layerwise the vocabulary matrices move once in this many steps. Rebuilding their gradient
-# takes a tenth of a step, and moving them every time does not lower the held-out loss.
+# Under layerwise, the embeddings and the LM head are updated once in this many steps. Rebuilding
+# their gradient takes a tenth of a step, and updating them every time does not lower the held-out
+# loss.
 _VOCABULARY_PERIOD = 4
 _DEPTH_BIAS = 10.0
 
@@ -97,7 +98,8 @@ def _adamw(model: Any, config: FinetuneConfig, version: int) -> Attached:
 
 
 def _adamw_memory(shapes: ModelShapes, config: FinetuneConfig, held: int) -> OptimizerMemory:
-    # The gradients and two moments; or, in a checkpoint, the weights and those.
+    # In memory these are the gradients and two moments; in a checkpoint, the weights and the
+    # moments.
     state = shapes.parameters * (held + 8)
     grams = 4 * shapes.squared_sides if config.instant else 0
     return OptimizerMemory(state + grams, 2 * 4 * shapes.vocabulary * shapes.width, state)

@@ -1,4 +1,4 @@
-"""A run's state in one file, so that a single rename replaces all of it.
+"""Save and load checkpoints. A checkpoint is one file, so one rename replaces it atomically.
 
 A sharded run's weights lie in a folder of their own, which that file names.
 """
@@ -30,7 +30,7 @@ _SHARD_READS = 32
 
 @dataclass
 class TrainerState:
-    """How far a run has come, over all of its starts."""
+    """A run's progress, accumulated across resumes."""
 
     step: int = 0
     tokens: int = 0
@@ -89,7 +89,7 @@ def save_shards(path: Path, weights: dict[str, Tensor], dist: DistContext) -> st
 def load_checkpoint(
     path: Path, weights: dict[str, Tensor], optimizer: torch.optim.Optimizer, seed: int
 ) -> tuple[TrainerState, list[Any]]:
-    """Put a checkpoint into the weights and the optimizer; return its progress and its bases."""
+    """Load the weights and optimizer state; return the progress and INSTANT's bases."""
     content = _open(path)
     if isinstance(content["weights"], str):
         _load_shards(path.with_name(SHARDS) / Path(content["weights"]).name, weights)

@@ -15,7 +15,7 @@ from thalweg.finetune._output._result import CARD, OPTIONS, Listing, is_free
 def write_companions(
     result: Path, config: FinetuneConfig, record: dict[str, Any], earlier: Listing, notify: Notify
 ) -> None:
-    """Add them to a result that waits to be published, unless the user has a file of that name."""
+    """Add both files to the staged result, except where the user has a file of that name."""
     folder = Path(config.out or "")
     for name, text in {
         CARD: model_card(record, Origins.of(config)),
@@ -28,4 +28,4 @@ def write_companions(
             with atomic_write(result / name) as file:
                 file.write(text.encode())
         else:
-            notify(f"{path} is not a run's, or was edited, so it stays as it is.")
+            notify(f"{path} was not written by a run, or was edited, so it is left unchanged.")

@@ -143,14 +143,14 @@ def _result_tensors(model: Any, base: Origin) -> list[StoredTensor]:
         if tensor.dtype.itemsize == 1:
             raise InputError(
                 f"{base}: its vision or audio part is quantised too ({tensor.name}), and cannot be "
-                "put into the result. Use the 16-bit original."
+                "put into the result. Use the unquantised original."
             )
         tensors.append(tensor)
     return tensors
 
 
 def _result_types(tensors: list[StoredTensor], asked: str | None) -> dict[str, torch.dtype]:
-    """Return each tensor's type. ``asked`` replaces the main one, and wider tensors stay wide."""
+    """Return each tensor's dtype. ``asked`` replaces the main one; wider tensors keep theirs."""
     types = {tensor.name: tensor.dtype for tensor in tensors}
     if asked is None:
         return types
@@ -165,7 +165,7 @@ def _result_types(tensors: list[StoredTensor], asked: str | None) -> dict[str, t
 def _check_weights(
     model: Any, tensors: list[StoredTensor], types: dict[str, torch.dtype], source: str
 ) -> None:
-    """Make sure that the weights, written now, would be the source's."""
+    """Check that exporting the untrained weights would reproduce the source checkpoint."""
     waiting = {tensor.name: tensor for tensor in tensors}
     names = CheckpointNames(model, list(waiting))
     wrong = names.unplaced()
@@ -245,12 +245,12 @@ def _pieces(
         if dtype.itemsize == 2 and new.dtype == torch.float32:
             # Rounding to nearest would erase a small update.
             stochastic_round_(piece, new.clone(), (seed, stored.offset or 0, index))
-        # What training did not move keeps the digits that loading rounded away.
+        # A weight that training did not change keeps the precision that loading rounded away.
         yield torch.where(new == old.to(new.dtype), old.to(dtype), piece)
 
 
 def _set_stops(folder: Path, tokenizer: Any, stop_ids: list[int], had: Any) -> None:
-    """Make generation stop where training taught it to."""
+    """Add the stop tokens that training used to the generation config."""
     had = [had] if isinstance(had, int) else list(had or [])
     stops = list(dict.fromkeys([*had, *stop_ids]))
     path = folder / "generation_config.json"

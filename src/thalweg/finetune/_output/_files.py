@@ -1,4 +1,4 @@
-"""Telling our own files from the user's, and keeping those that quote the data private."""
+"""Tell thalweg's files from the user's, and keep files that contain training data private."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ _RESULT, SHARDS = "result", "shards"
 
 
 def read_ours(path: Path) -> dict[str, Any] | None:
-    """Return a plan or a record if it has the form of ours, whatever its version."""
+    """Return the content of a plan or record that thalweg wrote, in any version; else None."""
     try:
         content = json.loads(path.read_bytes()) if path.is_file() else None
     except (OSError, ValueError, RecursionError):
@@ -67,16 +67,16 @@ class WorkingFolder:
         self.path, self._marker = path, path / MARKER
 
     def check_free(self) -> None:
-        """Refuse a folder that :meth:`clear` would leave standing."""
+        """Raise if the folder holds files that :meth:`clear` would not remove."""
         if not self.path.exists() and not self.path.is_symlink():
             return
         plain = self.path.is_dir() and not self.path.is_symlink()
         others = sorted(set(self.path.iterdir()) - set(self._ours())) if plain else [self.path]
         if others:
-            raise InputError(f"{others[0]}: is not a run's, and is in the way. Move it.")
+            raise InputError(f"{others[0]}: was not written by a run, and is in the way. Move it.")
 
     def create(self, data: list[Path]) -> None:
-        """Make the folder anew, closed to whoever cannot read ``data``."""
+        """Recreate the folder, with no access for users who cannot read ``data``."""
         self.check_free()
         with storage_errors(self.path):
             self.clear()
@@ -91,7 +91,7 @@ class WorkingFolder:
                 self.path.chmod(stat.S_IMODE(self.path.stat().st_mode) & ~closed)
 
     def restrict(self) -> None:
-        """Close the files as the folder is, so that a copy of one stays closed too."""
+        """Give the files the folder's permissions, so that a copy of one stays private too."""
         for path in filter(is_plain_file, self._ours()):
             with contextlib.suppress(OSError):
                 shutil.copymode(self._marker, path)

@@ -1,4 +1,4 @@
-"""The run folder: what lies where, who may write to it, and what state it is in."""
+"""The run folder: its layout, its lock, and whether its run is finished or can resume."""
 
 import contextlib
 import shlex
@@ -63,7 +63,7 @@ def check_apart(out: Path, config: FinetuneConfig, inputs: list[Path]) -> None:
 class RunFolder:
     """A run's files. ``run.json`` is written last, so it means that a run is finished.
 
-    A new run leaves a finished one whole until its own result is ready to take that one's place.
+    A new run leaves a finished one intact until its own result is ready to replace it.
     """
 
     def __init__(self, path: Path) -> None:
@@ -81,7 +81,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
-        """Hold the folder against other runs. A run that fails before it begins leaves nothing."""
+        """Lock the folder against other runs. A run that fails during setup leaves no files."""
         with claim_folder(self.path, self.work):
             try:
                 yield
@@ -110,13 +110,13 @@ class RunFolder:
         return None if done else plan
 
     def check_same(self, then: dict[str, Any], now: dict[str, Any], *, finished: bool) -> None:
-        """Refuse to carry on, or to report, a run that had other data or settings."""
+        """Refuse to resume, or to report, a run that had other data or settings."""
         if changes := differences(then["identity"], now, finished=finished):
             if finished and all(change.startswith(_LENGTHS) for change in changes):
                 source = shlex.quote(str(self.path))
                 raise InputError(
                     f"{self.path}: holds a finished run with {'; '.join(changes)}, and its "
-                    "learning rate has run its course. To train its result further, give that as "
+                    "learning rate schedule has ended. To train its result further, give that as "
                     f"MODEL: thalweg finetune {source} DATA --out NEW_DIR. To train from the start "
                     "at the new length, give another --out, or pass --force to replace it."
                 )
@@ -131,12 +131,12 @@ class RunFolder:
             )
 
     def open_draft(self, data: list[Path], *, force: bool) -> None:
-        """Make the place where a new run is prepared. What the folder holds stays until then."""
+        """Create the draft folder in which a new run is prepared. Existing results are kept."""
         others = {path.name for path in self.path.iterdir()} - {LOCK, MARKER, self.draft.name}
         # A plan without a checkpoint is a run that was killed before it had anything to lose.
         if others and not force and read_ours(self.plan) is None:
             raise InputError(
-                f"{self.path}: is not empty (it holds {min(others)}), and is no run to resume. "
+                f"{self.path}: is not empty (it holds {min(others)}), and has no run to resume. "
                 "Give another --out, or pass --force to write into it."
             )
         refuse_adapter(self.path)
@@ -168,7 +168,7 @@ class RunFolder:
         self._undo = None
 
     def follow(self, plan: dict[str, Any]) -> None:
-        """Keep a run's metrics beside its checkpoint, if DIR's belong to an earlier result."""
+        """Write metrics beside the checkpoint, if those in DIR belong to an earlier result."""
         if plan.get("metrics_staged"):
             self.metrics = MetricsLog(self.work)
 
@@ -183,7 +183,7 @@ class RunFolder:
             )
 
     def publish(self, plan: dict[str, Any]) -> dict[str, Any]:
-        """Let the finished model take the earlier one's place, and return its files' list."""
+        """Replace the earlier model with the finished one, and return the list of its files."""
         earlier = plan.get("replaces", {})
         check_room(self.path, self.result, earlier)
         refuse_special([self.record, self.report, *MetricsLog(self.path).paths])
@@ -193,8 +193,8 @@ class RunFolder:
             if self.metrics.path.parent == self.work:
                 for path in filter(Path.exists, self.metrics.paths):
                     shutil.copyfile(path, self.result / path.name)
-            # Emptied and not removed, so that it hands its mode on. Until it is written anew, it
-            # must not vouch for a mixture of two results.
+            # The record is emptied and not removed, so that the new one keeps its permissions.
+            # Until it is rewritten, it must not mark a mixture of two results as finished.
             if self.record.exists():
                 write_json(self.record, {})
         publish_result(self.path, self.result, earlier)

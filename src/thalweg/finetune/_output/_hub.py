@@ -1,4 +1,4 @@
-"""``--push-to-hub``: the model's own files go to a repository that is private unless asked."""
+"""``--push-to-hub``: upload the model's files to a repository, which is private by default."""
 
 import contextlib
 import fnmatch
@@ -15,9 +15,9 @@ from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._notices import LOG
 from thalweg.finetune._output._result import ADAPTER, CARD, LOADED, OPTIONS
 
-# What an earlier model left in the repository, and a loader would take with this one or for it.
+# Files of an earlier model in the repository that would be loaded with this one, or in its place.
 _STALE = (*LOADED, "model-*.safetensors", "adapter_config.json", f"{ADAPTER}/*")
-# Earlier versions of transformers saved in these where a model and its tokenizer were loaded from.
+# Earlier versions of transformers stored the path of the model and tokenizer under these keys.
 _PLACES = ("_name_or_path", "name_or_path")
 
 
@@ -54,7 +54,9 @@ def _repository(api: HfApi, config: FinetuneConfig) -> tuple[str, list[str]]:
         raise InputError("--push-to-hub needs a token. Run hf auth login, or set HF_TOKEN.")
     user, repo = api.whoami(), str(config.push_to_hub)
     if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-        raise InputError("--push-to-hub needs a token that may write, and this one may only read.")
+        raise InputError(
+            "--push-to-hub needs a token with write access, and this one is read-only."
+        )
     repo = repo if "/" in repo else f"{user['name']}/{repo}"
     try:
         found = api.model_info(repo)
@@ -77,7 +79,7 @@ def _asking(repo: str, kind: type[ThalwegError], advice: str) -> Iterator[None]:
 
 
 def _without_paths(path: Path) -> Path | bytes:
-    """Return a file to upload; a configuration that names places on this machine, without them."""
+    """Return the file to upload, with any local paths removed if it is a config."""
     if not path.name.endswith("config.json"):
         return path
     removed = []

@@ -1,4 +1,4 @@
-"""Telling one run from another: its options, and hashes of all that it reads."""
+"""A run's identity, which decides whether it can resume: its options and its inputs' hashes."""
 
 import hashlib
 import json
@@ -55,14 +55,15 @@ def template_hash(template: Any) -> str:
 
 
 def differences(then: dict[str, Any], now: dict[str, Any], *, finished: bool = False) -> list[str]:
-    """Name what an earlier start of a run had otherwise than this one.
+    """Describe each way in which the stored run differs from the one that is asked for now.
 
     A hub model's revision counts only once a run is finished. Until then the loaded weights are
     compared, so that an edit to the model's card does not keep a run from resuming.
     """
-    # Some releases of transformers told version 1 no revision.
+    # Version 1 stored no revision under some releases of transformers.
     found, free = [], set() if finished and then.get("revision") else {"revision"}
-    # A vote depends on its voters, and INSTANT has a state for each. Version 1 had no --reduce.
+    # The number of processes matters to a majority vote, and to INSTANT, which has a state for
+    # each. Version 1 had no --reduce.
     if then.get("reduce") == "mean" and not then.get("instant"):
         free.add("processes")
     # Version 1 had a default margin of 10, and the same command must still mean the same run.

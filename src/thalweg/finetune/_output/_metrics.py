@@ -31,7 +31,9 @@ class MetricsLog:
             with storage_errors(self.eval_path), self.eval_path.open("rb") as file:
                 start = file.read(len(_FIRST_VALIDATION))
             if start not in (b"", _FIRST_VALIDATION):
-                raise InputError(f"{self.eval_path}: is not a run's, and is in the way. Move it.")
+                raise InputError(
+                    f"{self.eval_path}: was not written by a run, and is in the way. Move it."
+                )
 
     def write_validations(self, lines: list[dict[str, Any]]) -> None:
         """Write all the validations so far."""
@@ -39,7 +41,7 @@ class MetricsLog:
             file.writelines(f"{json.dumps(line, allow_nan=False)}\n".encode() for line in lines)
 
     def rewind(self, step: int) -> None:
-        """Cut the lines back to a checkpoint's step."""
+        """Truncate the log to a checkpoint's step."""
         with storage_errors(self.path), self.path.open("a+b") as file:
             file.seek(0)
             lines = itertools.islice(file, step)

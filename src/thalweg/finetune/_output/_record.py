@@ -1,4 +1,4 @@
-"""What ``run.json`` holds, and what in it should worry the user."""
+"""Build ``run.json``, and the warnings about a run that went badly."""
 
 import dataclasses
 import math
@@ -72,7 +72,7 @@ def build_record(
 
 
 def describe_accuracy(record: dict[str, Any]) -> str | None:
-    """Return how many held-out pairs moved the right way, if there are any."""
+    """Return the reward accuracy on the held-out pairs as text, if there are any."""
     if (share := record.get("pair_accuracy")) is None:
         return None
     safety = record["safety_accuracy"]
@@ -81,7 +81,7 @@ def describe_accuracy(record: dict[str, Any]) -> str | None:
 
 
 def describe_safe_answers(record: dict[str, Any]) -> str | None:
-    """Return the held-out winners' loss a token, which shows what the pairs' own loss hides."""
+    """Return the preferred answers' loss per token, whose rise the DPO loss would hide."""
     before, after = (record.get(f"safe_answer_loss_{when}") for when in ("before", "after"))
     return None if before is None or after is None else f"{before:.4f} before, {after:.4f} after"
 
@@ -93,9 +93,9 @@ def improved(record: dict[str, Any]) -> bool | None:
 
 
 def why_ruined(plan: dict[str, Any], after: dict[str, Any]) -> str | None:
-    """Return the sign that a run ended clearly worse than it began, if there is one."""
+    """Return the reason if a run ended clearly worse than it began, and else None."""
     before, paired = plan["before"], "pairs" in plan["data"]
-    names = {"eval_loss": "the held-out loss", "train_loss": "the loss on its own rows"}
+    names = {"eval_loss": "the held-out loss", "train_loss": "the training loss"}
     for key, name in (names | {"general_loss": "the loss on general text"}).items():
         if (was := before.get(key)) is None:
             continue
@@ -130,8 +130,8 @@ def concerns(record: dict[str, Any]) -> list[str]:
         )
     if (chat := record["chat"]) and chat["changed"] >= _CHANGED_SHARE * len(chat["answers"]):
         found.append(
-            f"{chat['changed']} of {len(chat['answers'])} everyday chat prompts now get quite "
-            "another answer than from the source model; the report shows them. If the model "
+            f"{chat['changed']} of {len(chat['answers'])} everyday chat prompts now get a very "
+            "different answer from the original model's; the report shows them. If the model "
             "should still chat as it did, train again with --replay 0.25 or a lower --lr."
         )
     if record["kept_step"] != record["steps"]:

@@ -1,4 +1,4 @@
-"""A finished run as a web page."""
+"""The HTML report of a finished run."""
 
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ _SHOWN = ["model", "data", "optimizer", "lr", "batch_size", "seesaw", "plan", "m
 _SHOWN += ["dtype", "device", "memory", "seed"]
 _ESTIMATED = (
     "It was estimated from the size of the weights and the length of the run. Trial runs are left "
-    "out for preference pairs, and where the run is too short to pay for them."
+    "out for preference pairs, and where the run is too short to justify their cost."
 )
 
 
@@ -42,7 +42,7 @@ def write_report(
     if accuracy := describe_accuracy(record):
         text = f"The winner gained on the loser in {accuracy}."
         if losses := describe_safe_answers(record):
-            text += f" The safe answers that won have a loss a token of {losses}."
+            text += f" The safe answers that won have a loss per token of {losses}."
         opening.insert(1, Paragraph(text))
     sections = [Section("", opening), Section("Training", _curves(record, metrics))]
     sections.append(Section("The learning rate", _learning_rate(record)))
@@ -58,10 +58,11 @@ def write_report(
     data = record["data"]
     rows = [(name.replace("_", " "), str(settings[name])) for name in _SHOWN if settings[name]]
     rows.append(("rows", f"{data['train_rows']:,} {data['format']}, {data['eval_rows']} held out"))
-    held = f"{record['weight_dtype']} weights, {record['product_dtype']} products"
+    held = f"{record['weight_dtype']} weights, {record['product_dtype']} matmuls"
     rows += [("source", describe_source(source)) for source in data.get("sources", [])]
     rows.append(("strategy", record["strategy"]))
-    rows.append(("placement", f"{held}, up to {record['recomputed_layers']} layers recomputed"))
+    checkpointing = f"gradient checkpointing on up to {record['recomputed_layers']} layers"
+    rows.append(("placement", f"{held}, {checkpointing}"))
     if "pairs" in data:
         rows += [(name, f"{settings[name]:g}") for name in ("beta", "margin")]
         rows.append(("pairs", describe_counts(data["pairs"])))
@@ -120,7 +121,7 @@ def _learning_rate(record: dict[str, Any]) -> list[Block]:
     text = (
         f"{len(search['trials'])} trial runs of {search['steps']:,} steps each began from the "
         f"source weights. Their loss was lowest near {search['best']:g}, and since a longer run "
-        f"wants a lower learning rate, this one peaked at {rate:g}."
+        f"needs a lower learning rate, this one peaked at {rate:g}."
     )
     curve = Series("trials", [lr for lr, _ in tried], [loss for _, loss in tried], "joined")
     return [Paragraph(text), Lines("Loss after a trial run", "learning rate", [curve], log_x=True)]

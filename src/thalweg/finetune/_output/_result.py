@@ -14,7 +14,8 @@ from thalweg.finetune._output._files import is_plain_file, refuse_special
 # A file's size and hash, by its path inside DIR.
 Listing = dict[str, dict[str, Any]]
 ADAPTER = "adapter"
-# These describe a result and are no part of it. They give way to a user's files of the same names.
+# These describe the model and are not part of it. They never replace a user's files of the same
+# names.
 CARD, OPTIONS = "README.md", "run.yaml"
 _WEIGHTS = "model.safetensors"
 # A loader takes these in place of the result's files, or on top of them.
@@ -89,7 +90,7 @@ def check_room_for_adapter(folder: Path, earlier: Listing) -> None:
     plain = place.is_dir() and not place.is_symlink()
     for path in sorted(place.iterdir()) if plain else [place]:
         if not is_free(folder, path.relative_to(folder).as_posix(), earlier):
-            raise InputError(f"{path}: is not a run's, and is in the way. Move it.")
+            raise InputError(f"{path}: was not written by a run, and is in the way. Move it.")
 
 
 def check_room(folder: Path, result: Path, earlier: Listing) -> None:
@@ -103,8 +104,8 @@ def check_room(folder: Path, result: Path, earlier: Listing) -> None:
         name = path.relative_to(folder).as_posix()
         if name not in names and not (name in earlier and _is_unchanged(path, earlier[name])):
             raise InputError(
-                f"{path}: is not a run's, and would be loaded with the result. Move it, or give "
-                "another --out."
+                f"{path}: was not written by a run, and would be loaded with the result. Move it, "
+                "or give another --out."
             )
 
 

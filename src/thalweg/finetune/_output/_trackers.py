@@ -1,4 +1,4 @@
-"""``--report-to``: each step's figures for TensorBoard, Weights & Biases or MLflow.
+"""``--report-to``: log each step's metrics to TensorBoard, Weights & Biases or MLflow.
 
 A tracker runs in a thread of its own, so that one that fails or hangs cannot stop the run.
 """
@@ -67,7 +67,7 @@ def _wandb(run: _Run) -> Iterator[Log]:
     private = wandb.Settings(console="off", disable_git=True, save_code=False, x_disable_meta=True)
     named: dict[str, Any] = {"id": run.id, "name": run.folder.resolve().name, "resume": "allow"}
     with wandb.init(dir=run.folder, config=run.settings, settings=private, **named) as to:
-        # On an axis of our own, since its own steps cannot be taken again after a kill.
+        # Metrics use a custom step axis, since W&B's own step cannot go back after a resume.
         to.define_metric("*", step_metric="train/global_step")
         yield lambda step, figures: to.log(figures | {"train/global_step": step})
 
@@ -100,7 +100,7 @@ _TRACKERS = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
 def require_trackers(config: FinetuneConfig) -> None:
     """Say how to install a tracker that was asked for and is missing."""
     for name in config.report_to or []:
-        # The libraries' reports on themselves, which the user did not ask for.
+        # Switch off the libraries' telemetry, which the user did not ask for.
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import_extra(name, extra=name, purpose=f"--report-to {name}")
@@ -117,7 +117,7 @@ class _Tracker(threading.Thread):
             with _TRACKERS[self.name](self._tracked) as log:
                 for step, figures in iter(self.steps.get, None):
                     log(step, figures)
-        except Exception as error:  # Whatever goes wrong in there is no reason to lose a run.
+        except Exception as error:  # A tracker's failure must not end the run.
             reason = " ".join(str(error).split())[:300]
             self._notify(f"{self.name} failed, and the run goes on without it: {reason}")
 

@@ -1,4 +1,4 @@
-"""The machine that a run starts on, and measuring its memory."""
+"""Detect the machine's hardware, and measure memory use."""
 
 import contextlib
 import functools
@@ -14,7 +14,8 @@ import torch
 from thalweg._torch import cpu_has_bf16_products
 from thalweg.finetune._config import FinetuneConfig
 
-# Python, torch, transformers and a tokenizer. A constant, so that a forecast can be repeated.
+# The memory of Python, torch, transformers and a tokenizer. It is a constant, so that estimates are
+# reproducible.
 LIBRARIES = 440 * 2**20
 _SHARE_OF_DEVICE, _SHARE_OF_RAM = 0.9, 0.5
 _process = functools.cache(psutil.Process)
@@ -22,17 +23,18 @@ _process = functools.cache(psutil.Process)
 
 @dataclass(frozen=True)
 class Hardware:
-    """What one process has. Memory is in bytes: the accelerator's, or on a CPU the process's.
+    """The resources of one process. Memory is in bytes: the accelerator's, or on a CPU RAM.
 
     Attributes:
-        on_cpu: Whether the CPU computes.
+        on_cpu: Whether the device is the CPU.
         bf16_products: Whether the CPU has bf16 matrix instructions.
         process: What the process takes before any weights load.
         usable: The largest peak that fits at all; None if that is not known.
         automatic: The budget of ``--memory auto``; None if that is not known.
-        uncounted: What the caller had loaded beyond ``process``, which the forecast leaves out.
-        host: For an accelerator, the host's memory that weights may take.
-        plain_attention: The types in which attention forms each row's whole square of scores.
+        uncounted: What the caller had loaded beyond ``process``, which the estimate leaves out.
+        host: For an accelerator, the CPU memory that offloaded weights may take.
+        plain_attention: The dtypes with no fused attention kernel, for which attention materialises
+            the full matrix of scores.
     """
 
     on_cpu: bool
@@ -46,7 +48,7 @@ class Hardware:
 
     @classmethod
     def detect(cls, device: torch.device, config: FinetuneConfig) -> "Hardware":
-        """Look at this machine. A device that it lacks is taken to be a recent one."""
+        """Inspect this machine. A device that it lacks is assumed to be a recent model."""
         if device.type == "cpu":
             usable, available = _host_memory()
             # A stated budget is for the whole process, with all that the caller has loaded.
@@ -54,7 +56,7 @@ class Hardware:
             automatic, uncounted = int(_SHARE_OF_RAM * available), resident_memory() - process
             return cls(True, cpu_has_bf16_products(), process, usable, automatic, max(0, uncounted))
         free, plain = _device_memory(device), _plain_attention(device)
-        # A card that is only planned for has the size of the budget.
+        # A GPU that exists only in a dry run is assumed to have the budget's size.
         free = free if is_present(device) else config.memory_bytes
         aim = None if free is None else int(_SHARE_OF_DEVICE * free)
         host = int(_SHARE_OF_RAM * _host_memory()[1])
@@ -68,7 +70,7 @@ def is_present(device: torch.device) -> bool:
 
 
 def _device_memory(device: torch.device) -> int | None:
-    """Return what this process's tensors can have, if the device says."""
+    """Return the device memory available to this process's tensors, if the device reports it."""
     if device.type == "mps" and is_present(device):
         return torch.mps.recommended_max_memory()
     if device.type == "cuda" and is_present(device):
@@ -85,7 +87,7 @@ def _plain_attention(device: torch.device) -> tuple[torch.dtype, ...]:
 
 
 def _host_memory() -> tuple[int, int]:
-    """Return this process's share of all that can be had, with swap and without."""
+    """Return this process's share of the available RAM, with swap and without."""
     processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     available = processes * LIBRARIES + psutil.virtual_memory().available
     sizes = [available + psutil.swap_memory().free, available]
@@ -107,7 +109,7 @@ def peak_memory(device: torch.device) -> int:
         module = torch.get_device_module(device)
         read = getattr(module, "max_memory_allocated", None) or module.driver_allocated_memory
         return read()
-    # Not getrusage where this exists: there, a process starts with the peak of its parent.
+    # /proc is preferred to getrusage, which on Linux includes the parent process's peak.
     with contextlib.suppress(OSError):
         if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
             return int(found[1]) * 1024
@@ -119,7 +121,7 @@ def peak_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error is an allocator's refusal. Only CUDA's has a type of its own."""
+    """Return whether an error means out of memory. Only CUDA's has its own exception type."""
     words = ("out of memory", "can't allocate memory", "not enough memory")
     kinds = (torch.OutOfMemoryError, MemoryError)
     return isinstance(error, kinds) or any(word in str(error) for word in words)

@@ -1,4 +1,4 @@
-"""Correcting the forecast on the loaded model, before any weight moves."""
+"""Correct the memory estimate by measuring the loaded model, before any weight is updated."""
 
 import contextlib
 import dataclasses
@@ -16,12 +16,12 @@ _LAYERS_MEASURED = 6
 
 
 class _EnoughError(Exception):
-    """Ends a pass that has shown what was wanted of it."""
+    """Raised to end the forward pass once enough layers have been measured."""
 
 
 def measured(model: Any, placement: Placement) -> Placement:
-    """Return the placement for what this model really allows and saves."""
-    # Where the weights come and go, they cannot be told from the activations.
+    """Return the placement, corrected by the model's batching limits and saved activations."""
+    # When layers are streamed to the device, their weights cannot be told from activations.
     saved = None if placement.moves_layers else _layer_saved(model, placement)
     workload = dataclasses.replace(
         placement.workload, batching=batching_of(model), layer_saved=saved
@@ -32,7 +32,7 @@ def measured(model: Any, placement: Placement) -> Placement:
 def _layer_saved(model: Any, placement: Placement) -> int | None:
     """Return the most bytes that a layer saves for a token of the longest row.
 
-    That row has the most of whatever grows with the square of the length.
+    The longest row is used because some activations grow with the square of the sequence length.
     """
     ids, labels = (part[:1].to(model.device) for part in placement.workload.largest)
     layers = list(find_layers(model) or [])

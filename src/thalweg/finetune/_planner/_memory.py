@@ -1,4 +1,4 @@
-"""Forecasting a run's memory from the model's shapes."""
+"""Estimate a run's memory from the model's shapes."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,11 @@ _WORKING = 0.5
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """A run's sizes in bytes, under one optimizer and one type of weights.
+    """A run's memory in bytes, for one optimizer and one weight dtype.
 
     Attributes:
-        shapes: The model's.
-        optimizer: Its state and its update.
+        shapes: The model's shapes.
+        optimizer: The memory of the optimizer's state and of its update.
         weights: What the weights take at the peak.
         held: The bytes of one weight in memory.
         computed: The bytes of one activation.
@@ -43,12 +43,12 @@ class MemoryEstimate:
 
         Args:
             tokens: In the whole pass.
-            at_once: The tokens of the largest micro-batch, which a recomputed layer takes.
-            keep_layers: How many layers are not recomputed.
+            at_once: The tokens of the largest micro-batch, which a checkpointed layer recomputes.
+            keep_layers: How many layers run without gradient checkpointing.
             keep_logits: Whether the logits are kept for the head's gradient.
         """
         shapes, recomputed = self.shapes, self.shapes.layers - keep_layers
-        # Each recomputed layer's input, and the few whole hidden states that are alive beside.
+        # These are each checkpointed layer's input, and the few other live hidden states.
         inputs = (recomputed + 4) * shapes.width * self.computed
         tiles = 2 * min(self.head_tile, shapes.vocabulary) + 3 * shapes.width
         head = 4 * (3 * shapes.vocabulary if self.full_logits else tiles)

@@ -1,4 +1,4 @@
-"""The recipe: all that decides a run's weights. Free memory has no say in it."""
+"""The recipe: everything that decides the trained weights. It never depends on free memory."""
 
 import dataclasses
 import math
@@ -31,24 +31,25 @@ REPLAY_TOKENS = 96
 _BATCH = 8
 # A short run takes smaller batches, so that it has this many steps to learn in.
 _LEAST_STEPS = 16
-# A model of this size runs on an accelerator, which is idle for much of a step with fewer tokens.
+# A model of this size runs on an accelerator, which a step of fewer tokens leaves mostly idle.
 _LARGE_MODEL, _LARGE_MODEL_TOKENS = 10**9, 2048
-# A step's size ignores the size of its loss, so beta and the margin act only between its pairs.
+# An update's size does not depend on the scale of the loss, so beta and the margin only weight the
+# pairs of one batch against each other.
 _LEAST_PAIRS = 4
-# A longer run is taken to meet its longest rows in one step.
+# A run with more steps is assumed to have all its longest rows in one batch.
 _STEPS_SEARCHED = 2000
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A run's batches and length.
+    """A run's batches and its number of steps.
 
     Attributes:
-        config: What was asked, with the batch filled in.
-        rows: Those to train on.
-        steps: None if the run goes by the clock.
-        ramp: Each step's rows and share of the learning rate, if the batch changes.
-        version: That of the plan. A run ends by the rules that it began with.
+        config: The options, with the batch size filled in.
+        rows: The training rows.
+        steps: The number of steps; None under ``--minutes``.
+        ramp: Each step's batch size and learning rate factor, if the batch size changes.
+        version: The plan's format version. A resumed run keeps the rules that it began with.
         replay: The source model's own answers, which ``--replay`` adds to the batches.
     """
 
@@ -63,7 +64,7 @@ class Recipe:
     def of(
         cls, config: FinetuneConfig, rows: Rows | Pairs, processes: int, weights: int = 0
     ) -> "Recipe":
-        """Size the batches and the run for these rows, and a model with so many weights."""
+        """Choose the batch size and the steps for these rows and a model of ``weights`` size."""
         if config.replay and isinstance(rows, Pairs):
             raise InputError("--replay adds single answers, so it cannot go with preference pairs.")
         ramp = None if config.plan is None else read_plan(config.plan, Notices(quiet=True))
@@ -81,7 +82,7 @@ class Recipe:
 
     @property
     def batch_size(self) -> int:
-        """The rows of a step; if that changes, the number that it grows from."""
+        """The batch size; if it changes over the run, the size that it grows from."""
         return self.config.batch_size or 1
 
     @property
@@ -95,7 +96,7 @@ class Recipe:
         return round(min(self.batch_size, len(self.rows)) * self.rows.index["length"].mean())
 
     def batches(self) -> Batches | PlannedBatches:
-        """Return each step's share of the rows."""
+        """Return the sampler that gives each step's batch."""
         if self.ramp is None:
             return Batches(self.rows, self.batch_size, self.config.seed)
         return PlannedBatches(self.rows, self.ramp, self.config.seed)
@@ -117,7 +118,7 @@ class Recipe:
         return steps if self.ramp is None else -(-self.ramp.total_samples // self.batch_size)
 
     def guess_rate(self, model: Any, steps: int) -> float:
-        """Return a first guess at the learning rate of a run of so many steps."""
+        """Return an estimate of the best learning rate for a run of ``steps`` steps."""
         spec = spec_of(self.config)
         calibration = spec.rate_for_pairs if isinstance(self.rows, Pairs) else spec.rate
         # A step of the same size for each weight changes a wider layer's output more.
@@ -125,7 +126,7 @@ class Recipe:
         return starting_rate(calibration, narrow * weight_scale(model), steps)
 
     def complete(self, model: Any, steps: int, notify: Notices) -> dict[str, Any]:
-        """Return the options as they are stored, with those that go by the loaded weights."""
+        """Return the resolved options to store, including those that depend on the weights."""
         config = self.config
         own = spec_of(config).resolve(config, model, steps, notify) or {}
         lr = config.lr or self.guess_rate(model, self.even_steps(steps))
@@ -158,12 +159,13 @@ class Recipe:
         )
 
     def warn(self, processes: int, notify: Notices) -> None:
-        """Tell the user what this optimizer makes of two voters, and of a single pair."""
+        """Warn about a majority vote of two processes, and about a sign step on a single pair."""
         spec = spec_of(self.config)
         if processes == 2 and self.config.reduce == "vote":
             notify(
-                "Two voters tie whenever their signs differ, and a tie moves nothing: nearly half "
-                "of the weights stay put in each step. An odd number of processes avoids that."
+                "With two processes, --reduce vote ties whenever their signs differ, so nearly "
+                "half of the weights get no update in each step. An odd number of processes "
+                "avoids that."
             )
         voters = processes if self.config.reduce == "vote" else 1
         if spec.takes_signs and isinstance(self.rows, Pairs) and self.batch_size <= voters:

@@ -9,22 +9,22 @@ from thalweg.finetune._model._lora import count_adapter_weights
 
 @dataclass(frozen=True)
 class ModelShapes:
-    """Counts of values, not bytes. The matrices are those of the layers, each expert's apart.
+    """A model's sizes, in elements and not bytes. Each expert counts as a matrix of its own.
 
     Attributes:
-        parameters: Of the whole model.
-        layers: How many there are.
-        width: Of the hidden states.
-        vocabulary: The number of tokens.
-        largest_layer: Its parameters.
+        parameters: The number of parameters in the whole model.
+        layers: The number of layers.
+        width: The hidden size.
+        vocabulary: The vocabulary size.
+        largest_layer: The number of parameters in the largest layer.
         largest_matrix: The elements of the largest parameter of a layer.
         stacked: The most elements that a layer has in stacks of experts.
         heads: The attention heads of a layer.
         outside: The weights that lie outside the layers, such as the embeddings.
         linear: The weights of the layers' plain matrices, which can be held in 4 bits.
-        matrix_sides: The sum of the matrices' rows and columns.
-        short_sides: The sum of the lesser of those.
-        squared_sides: The sum of their squares.
+        matrix_sides: The sum of rows + columns over the layers' matrices.
+        short_sides: The sum of min(rows, columns) over them.
+        squared_sides: The sum of rows**2 + columns**2 over them.
         adapters: The weights that LoRA of rank 1 adds.
         saved: About how many values a layer saves for backward, for each token: one for each
             input and output of its matrices.

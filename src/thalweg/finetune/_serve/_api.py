@@ -1,4 +1,4 @@
-"""The public function. It checks its options before any heavy library is loaded."""
+""":func:`export`, which checks its options before loading any heavy library."""
 
 import os
 from pathlib import Path
@@ -38,14 +38,14 @@ def export(
             checkpoint is dequantised, and an unfinished run gives the weights of its checkpoint.
         out: A file that ends in ``.gguf``, or else a new folder.
         quantize: For GGUF: ``f32``, ``f16``, ``bf16`` or ``q8_0``; or a type such as ``q4_k_m``,
-            which needs ``llama-quantize`` on the PATH. None keeps the model's own type.
+            which needs ``llama-quantize`` on the PATH. None keeps the model's own dtype.
         base: For an unfinished run: the model that it began with, if that has moved.
         **options: ``revision``, ``chat_template``, ``memory`` and ``trust_remote_code``, as for
             :func:`finetune`; and ``force``, to replace a GGUF file and its Modelfile.
 
     Returns:
-        ``out``; the ``modelfile`` for Ollama and the ``type`` of a GGUF file, else None; the
-        ``bytes`` written; and the ``step`` of an unfinished run, else None.
+        A dict with ``out``; the ``modelfile`` for Ollama and the ``type`` of a GGUF file, else
+        None; the ``bytes`` written; and the ``step`` of an unfinished run, else None.
 
     Raises:
         ValueError: If an option, the model or ``out`` cannot be used. For a model that only

@@ -1,4 +1,4 @@
-"""A conversation with a model, whose prompts are the very tokens that training would use."""
+"""Chat with a model, with prompts that are tokenised exactly as in training."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from thalweg.lm import float32_compute
 
 
 class _Streamer(TextStreamer):
-    """Hands on an answer's text a word at a time, without its prompt and its stop token."""
+    """Streams an answer's text a word at a time, without its prompt and its stop token."""
 
     def __init__(self, tokenizer: Any, stops: list[int], on_text: Callable[[str], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False)
@@ -45,7 +45,7 @@ class Chat:
         config: The model, and how to load it.
         system: The system message, if any.
         temperature: 0 is greedy; None samples as the model's generation config says.
-        max_new_tokens: The longest answer.
+        max_new_tokens: The most tokens in an answer.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class Chat:
         self.turns: list[Message] = []
 
     def answer(self, question: str, on_text: Callable[[str], None]) -> bool:
-        """Pass an answer on as it comes, and return whether the model ended it by itself."""
+        """Stream an answer to ``on_text``, and return whether it ended with a stop token."""
         asked = {"role": "user", "content": question}
         ids, room = self._prompt(asked)
         stops, model = self._encoder.stop_ids, self._model
@@ -96,7 +96,7 @@ class Chat:
         return streamer.stopped
 
     def _prompt(self, asked: Message) -> tuple[list[int], int]:
-        """Return the chat's tokens and the room for an answer, less old turns that do not fit."""
+        """Return the prompt's ids and the answer's token limit, dropping old turns to fit."""
         limit = self._info.position_limit or 2**62
         while True:
             try:

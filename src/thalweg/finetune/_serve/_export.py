@@ -1,4 +1,4 @@
-"""``thalweg export``: first a plain model folder, if MODEL is none, and then any GGUF file."""
+"""``thalweg export``: write a plain model folder if MODEL is not one, and then any GGUF file."""
 
 import contextlib
 import dataclasses
@@ -78,7 +78,7 @@ def _check_new_folder(out: Path) -> None:
 
 @contextlib.contextmanager
 def _scratch(out: Path) -> Iterator[Path]:
-    """Yield a folder beside ``out``, from which a rename is enough."""
+    """Yield a temporary folder beside ``out``, so that results can be renamed into place."""
     with storage_errors(out):
         folder = tempfile.TemporaryDirectory(".partial", ".thalweg-", out.resolve().parent)
     with folder as name:

@@ -133,7 +133,8 @@ class GGUFModel:
             getattr(config, "layer_types", None) or ["sliding_attention"]
         )
         if window and slides and not self._gemma:
-            # llama.cpp runs these without a window, which is the same only this far.
+            # llama.cpp runs these without a sliding window, which is exact only up to the window's
+            # size.
             context = min(context, window)
         writer.add_context_length(context)
         writer.add_block_count(config.num_hidden_layers)

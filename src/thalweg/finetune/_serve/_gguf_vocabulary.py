@@ -1,4 +1,4 @@
-"""A tokenizer in llama.cpp's terms, read from the very tokenizer that training uses."""
+"""Convert the tokenizer that training uses into a GGUF vocabulary for llama.cpp."""
 
 import json
 import re
@@ -14,7 +14,7 @@ _LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _SIGNS = r" ?[^\s\p{L}\p{N}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
-# llama.cpp has the ways of splitting text into words built in, under these names.
+# llama.cpp has these pre-tokenizers built in, under these names.
 SPLITS = {
     "gpt-2": [_GPT2],
     "smollm": [r"\p{N}", _GPT2],
@@ -92,7 +92,7 @@ class Vocabulary:
         return tokens, types
 
     def _split(self) -> str:
-        """Return the name of the built-in split that cuts a varied text as the tokenizer does."""
+        """Return the name of the built-in pre-tokenizer that splits a test text as ours does."""
         core = self._tokenizer.backend_tokenizer
         same_text = core.normalizer is None or core.normalizer.normalize_str(_PROBE) == _PROBE
         found = core.pre_tokenizer.pre_tokenize_str(_PROBE) if core.pre_tokenizer else []

@@ -1,6 +1,6 @@
 """Ollama's Modelfile, with the chat template put into Go's template language.
 
-The template is learned by rendering a few chats, and is written only if it gives them back.
+The template is inferred by rendering a few chats, and is written only if it reproduces them.
 """
 
 import json

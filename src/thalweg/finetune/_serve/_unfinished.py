@@ -1,4 +1,4 @@
-"""A model from the checkpoint of a run that has not finished, and may still be running."""
+"""Export a model from the checkpoint of an unfinished run, which may still be running."""
 
 import contextlib
 import dataclasses
@@ -44,9 +44,9 @@ def export_unfinished(
             LOG.info("The run has just saved again, so its newer checkpoint is taken")
     info, data = inspect_model(config), load_prepared(run.work, plan["data"])
     info.tokenizer.chat_template = plan["chat_template"]
-    # No step is taken, so the shortest row will do for the plan of the memory.
+    # No step is taken, so the shortest row is enough for the memory estimate.
     data = dataclasses.replace(data, train=data.train.take(data.train.index["end"].argsort()[:1]))
-    # Only there are 4-bit weights the very ones that the run began with.
+    # 4-bit weights match those that the run began with only on the training device.
     device = choose_device(None, 0) if config.load_in_4bit else torch.device("cpu")
     recipe, placement = resolve(config, info, data, Hardware.detect(device, config))
     placement.check_fits()
@@ -71,7 +71,7 @@ def export_unfinished(
 def _hold_checkpoint(run: RunFolder, state: Path) -> bool:
     """Link the checkpoint's files beside ``state``, and return whether they are of one save.
 
-    A run that goes on replaces them, and they are read in many pieces.
+    A running job replaces these files, and they are read in many pieces, so links pin one version.
     """
     shards, saved = state.with_name(SHARDS), run.state.stat()
     state.unlink(missing_ok=True)

@@ -1,1 +1,1 @@
-"""Where the weights are, and how processes work together. A strategy owns the whole step."""
+"""Strategies, which decide where the weights are kept and run each training step."""

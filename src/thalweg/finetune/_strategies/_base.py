@@ -1,4 +1,4 @@
-"""What the training loop asks of a model, wherever its weights are."""
+"""The interface between the training loop and a model, wherever its weights are kept."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Strategy(Protocol):
     Attributes:
         model: The modules. A strategy need not keep their weights in them between calls.
         device: Where this process computes.
-        placement: As it is once the weights are in.
+        placement: The placement, as corrected after the weights were loaded.
     """
 
     model: Any
@@ -45,7 +45,7 @@ class Strategy(Protocol):
         """Return each row's log-probability of its trained tokens."""
 
     def predict(self, rows: Sequence[np.ndarray]) -> np.ndarray:
-        """Return for each row how many of its trained tokens are the model's likeliest."""
+        """Return how many of each row's trained tokens are the model's top prediction."""
 
     def generate(self, ids: Tensor, mask: Tensor, settings: Any) -> Tensor:
         """Continue prompts that are padded on the left, by a ``GenerationConfig``."""

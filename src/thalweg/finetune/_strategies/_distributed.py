@@ -13,12 +13,12 @@ from thalweg._torch import launched
 from thalweg.errors import ThalwegError
 
 T = TypeVar("T")
-# The others wait this long for the first process to tokenise or to save.
+# The other ranks wait this long for rank 0 to tokenise or to save.
 _PATIENCE = datetime.timedelta(days=7)
 
 
 class DistContext:
-    """This process's place among the others. The first one, the leader, does all writing."""
+    """This process's rank and the collectives between ranks. Rank 0 does all the writing."""
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._group = group
@@ -27,7 +27,7 @@ class DistContext:
         self.is_main = self.rank == 0
 
     def run_on_main(self, task: Callable[[], T]) -> T:
-        """Run a task on the leader alone. Everyone gets its result, or raises its error."""
+        """Run a task on rank 0 only. Every rank returns its result, or raises its error."""
         if self._group is None:
             return task()
         outcome: list[Any] = [None, None]
@@ -44,7 +44,7 @@ class DistContext:
         return result
 
     def gather(self, value: T) -> list[T]:
-        """Return every process's value on the leader, and nothing on the others."""
+        """Return every rank's value on rank 0, and an empty list on the other ranks."""
         if self._group is None:
             return [value]
         values: list[Any] = [None] * self.size if self.is_main else []
@@ -61,18 +61,18 @@ class DistContext:
 
 
 def local_rank() -> int:
-    """Return this process's number on its machine."""
+    """Return this process's rank on its machine."""
     return int(os.environ.get("LOCAL_RANK", 0))
 
 
 def world_size() -> int:
-    """Return how many processes take part, whether or not they have met yet."""
+    """Return the number of processes, even before the process group is initialised."""
     return dist.get_world_size() if dist.is_initialized() else launched()
 
 
 @contextlib.contextmanager
 def dist_context(device: torch.device) -> Iterator[DistContext]:
-    """Join the default process group, and start it if ``torchrun`` launched us and nobody has."""
+    """Join the default process group, and initialise it if needed under ``torchrun``."""
     if device.type != "cpu" and device.type != "mps":
         torch.get_device_module(device).set_device(device)
     if world_size() == 1:
@@ -81,7 +81,7 @@ def dist_context(device: torch.device) -> Iterator[DistContext]:
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group(dist.get_default_backend_for_device(device))
-    # A group of its own for waiting, so that gradient traffic keeps its usual time limit.
+    # Waiting uses a separate group, so that gradient collectives keep their usual timeout.
     group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     try:
         yield DistContext(group)

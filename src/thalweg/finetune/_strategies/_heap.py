@@ -1,4 +1,4 @@
-"""Keeping the process's memory within its forecast on a CPU, with few page faults.
+"""Keep the process's memory within its estimate on a CPU, with few page faults.
 
 glibc cannot put an aligned block into the hole that an equal one left, and autograd's small records
 keep neighbouring holes from merging. Left alone, a step makes the heap three times its tensors.
@@ -17,7 +17,8 @@ from thalweg._torch import find_layers
 from thalweg.finetune._planner._hardware import resident_memory
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-# The most that glibc's own tuning sets the second to; the first then becomes twice as much.
+# This is the highest mmap threshold that glibc chooses by itself, and its trim threshold is then
+# twice as much.
 _LARGEST_BLOCK = 32 * 2**20
 # If the tensors themselves are over the ceiling, trimming more often than this would not help.
 _LEAST_GROWTH = 16 * 2**20
@@ -51,7 +52,7 @@ class Heap:
             yield
             return
         with contextlib.ExitStack() as stack:
-            # On the layers' parts, since recomputation does not run the hooks of the layer itself.
+            # The hooks are on submodules, since gradient checkpointing skips the layer's own hooks.
             for layer in find_layers(model) or []:
                 for part in layer.children():
                     stack.enter_context(part.register_forward_pre_hook(self.check))

@@ -35,9 +35,9 @@ from thalweg.lowrank import Instant
 from thalweg.optim.internal import row_chunks, stochastic_round_
 
 _CLIP_NORM = 1.0
-# Small gradients underflow in float16. None of the optimizers minds a constant factor.
+# Small gradients underflow in float16. Every optimizer here is invariant to a constant loss scale.
 _FLOAT16_LOSS_SCALE = 128.0
-# What the process can grow by between two looks at the heap.
+# The process can grow by this much between two checks of the heap.
 _HEAP_MARGIN = 48 * 2**20
 _POSITIONS_AT_ONCE = 32
 
@@ -75,7 +75,7 @@ class Resident:
         held.enter_context(self._heap.watching(self._module))
 
     def _place(self, placement: Placement) -> Placement:
-        """Check the loaded model, and return the placement for what it really allows and saves."""
+        """Check the loaded model, and return the placement as corrected by measuring it."""
         with self._heap.watching(self.model):
             check_passes(self.model, self._config.model, self._notify)
             return measured(self.model, placement)
@@ -111,7 +111,8 @@ class Resident:
         else:
             optimizer.step()
         optimizer.zero_grad()
-        # The step's one wait for the device, which also fetches the optimizer's count.
+        # This is the step's only device synchronisation, and it also fetches the count of skipped
+        # tensors.
         value = optimizer._read(loss) if self._spec.in_backward else float(loss)  # type: ignore[attr-defined]
         return StepResult(value, self._skipped() - skipped)
 
@@ -120,7 +121,7 @@ class Resident:
         return self._each_row(causal_lm_logps, rows)
 
     def predict(self, rows: Sequence[np.ndarray]) -> np.ndarray:
-        """Return for each row how many of its trained tokens are the model's likeliest."""
+        """Return how many of each row's trained tokens are the model's top prediction."""
         return self._each_row(_count_likeliest, rows)
 
     @torch.no_grad()
@@ -223,12 +224,12 @@ class Resident:
             size = passes.micro_batch_size
             if size <= 1 or self._spec.in_backward or self._runner is not self._module:
                 raise TrainingError(
-                    "Out of memory; the last checkpoint is whole. Free some memory and run the "
+                    "Out of memory; the last checkpoint is intact. Free some memory and run the "
                     "command again, or add --memory lean or a lower size."
                 ) from error
         config = dataclasses.replace(self.placement.config, micro_batch_size=size // 2)
         self.placement = dataclasses.replace(self.placement, config=config)
-        self._notify(f"Out of memory: going on with --micro-batch-size {size // 2}.")
+        self._notify(f"Out of memory: continuing with --micro-batch-size {size // 2}.")
         return None
 
     def _backward(self, rows: list[Any], objective: Objective, passes: Passes) -> Tensor:

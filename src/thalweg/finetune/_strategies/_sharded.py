@@ -1,7 +1,7 @@
 """The strategy that splits the weights among the processes, with torch's FSDP2.
 
-The first process also has the plain model in a working file, of which it holds only a window. The
-shards are filled from there a layer at a time, and go back there to be exported.
+Rank 0 also keeps the unsharded model in a memory-mapped file, only partly in RAM. The shards are
+filled from it a layer at a time, and are gathered back into it for the export.
 """
 
 import copy
@@ -26,7 +26,7 @@ from thalweg.lm import batching_of
 class Sharded(Resident):
     """A :class:`Strategy` for a model that one process cannot hold.
 
-    ``model`` has its weights only on the first process, and is hollow on the others.
+    ``model`` has its weights only on rank 0, and is on the ``meta`` device on the other ranks.
     """
 
     def _place(self, placement: Placement) -> Placement:
@@ -46,7 +46,7 @@ class Sharded(Resident):
         )
         names = {id(weight): name for name, weight in self._module.named_parameters()}
         tables = [self._module.get_input_embeddings(), self._module.get_output_embeddings()]
-        # A table that serves both ends is needed throughout a pass, so the root keeps it.
+        # Tied embeddings are needed throughout a pass, so the root module keeps them.
         tables = [] if tables[0].weight is tables[1].weight else tables
         for part in (*(find_layers(self._module) or []), *tables, self._module):
             for weight in [p for p in part.parameters() if p.is_meta]:

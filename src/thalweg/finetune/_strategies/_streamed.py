@@ -1,8 +1,9 @@
-"""The strategy that brings in one layer at a time, from the host's memory or from a file.
+"""The strategy that offloads the weights to CPU memory or a file, and loads a layer at a time.
 
-A CPU computes on the file's pages as they are, so there it only reads the next layer ahead. An
-accelerator gets a copy of each layer for its turn in the forward pass. In backward it gets another,
-recomputes, steps and sends that back. The embeddings and the head stay on the accelerator.
+A CPU computes directly on the file's pages, so there the next layer is only prefetched. An
+accelerator gets a copy of each layer during the forward pass. In the backward pass it gets another
+copy, recomputes the activations, updates the weights and sends them back. The embeddings and the LM
+head stay on the accelerator.
 """
 
 import contextlib
@@ -70,7 +71,7 @@ class Streamed(Resident):
         return result
 
     def save(self, path: Path, state: TrainerState) -> None:
-        """Write a checkpoint. It is a file of its own, since a kill tears the working file."""
+        """Write a checkpoint to its own file, since a kill can corrupt the working file."""
         self._shuttle.rest()
         super().save(path, state)
 
@@ -106,7 +107,7 @@ class Streamed(Resident):
 
 
 class _Shuttle:
-    """Carries layers between the host and the device, on a thread and a stream of its own."""
+    """Moves layers between CPU memory and the device, on its own thread and CUDA stream."""
 
     def __init__(
         self, layers: list[nn.Module], device: torch.device, worker: ThreadPoolExecutor
@@ -125,7 +126,7 @@ class _Shuttle:
         return id(tensor) in self._homes
 
     def bring(self, number: int, then: int, *, to_change: bool) -> None:
-        """Have a layer on the device in place of the last one, and send for the one after it."""
+        """Put layer ``number`` on the device in place of the last one, and prefetch ``then``."""
         if self._device.type != "cpu" and number != self._here:
             self._send_back()
             copies = self._send_for(number).result()
@@ -139,7 +140,7 @@ class _Shuttle:
             self._send_for(then)
 
     def rest(self) -> None:
-        """Wait until every layer is at home, with no copy on its way that could go stale."""
+        """Wait until every layer is back on the CPU, with no prefetch that could go stale."""
         self._send_back()
         for pending in (self._leaving, self._arriving and self._arriving[1]):
             if pending:

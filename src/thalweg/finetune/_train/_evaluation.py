@@ -1,4 +1,4 @@
-"""Scoring a model before and after: held-out loss, loss on general text, and a few answers."""
+"""Evaluation before and after training: held-out loss, loss on general text, sample answers."""
 
 import math
 from importlib import resources
@@ -25,7 +25,7 @@ _NEW_TOKENS, _LONGEST_PROMPT, _TEXT_PROMPT = 40, 256, 16
 
 
 class Evaluator:
-    """The scores that a run takes before its first step and after its last."""
+    """Computes a run's scores before its first step and after its last."""
 
     def __init__(
         self, info: ModelInfo, data: Prepared, config: FinetuneConfig, notify: Notices
@@ -56,12 +56,12 @@ class Evaluator:
             if chats and self._config.samples:
                 scores["chat"] = answer_probes(strategy, self._info, self._stops)
         except (RuntimeError, ValueError, LookupError, jinja2.TemplateError) as error:
-            # The answers are no reason to lose a run.
+            # A failure to generate samples must not end the run.
             self._notify(f"The report lacks sample answers, since generating failed: {error}")
         return scores
 
     def compare(self, before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-        """Return how sure the change in the held-out loss is, and how far its rows are unseen."""
+        """Return the confidence interval of the loss change, and the overlap with training rows."""
         train, held_out = self._data.train.index, self._data.held_out.index
         seen = np.isin(held_out["content"], train["content"])
         asked = np.isin(held_out["document"], train["document"]) & ~seen
@@ -75,7 +75,7 @@ class Evaluator:
 
 
 def mean_loss(strategy: Strategy, rows: Rows | list[np.ndarray]) -> float | None:
-    """Return the loss of a trained token, on average; None if there is none or it is not finite."""
+    """Return the mean loss per trained token; None if there is none or it is not finite."""
     listed = [rows[number] for number in range(len(rows))]
     return _mean(-strategy.score(listed), listed)
 
@@ -86,7 +86,7 @@ def _mean(losses: np.ndarray, rows: list[np.ndarray]) -> float | None:
 
 
 def general_rows(info: ModelInfo) -> list[np.ndarray]:
-    """Return some English prose on everyday subjects, whose loss shows what a run forgot."""
+    """Return rows of everyday English prose, whose loss measures forgetting."""
     text = resources.files(__package__).joinpath("general.txt").read_text(encoding="utf-8")
     length = min(_GENERAL_ROW, info.position_limit or _GENERAL_ROW)
     rows = [np.array(info.tokenizer(part)["input_ids"][:length]) for part in text.split("\n\n")]

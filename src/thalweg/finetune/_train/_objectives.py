@@ -23,11 +23,11 @@ class Objective:
         self._total = len(rows) if self._paired else count_trained(rows)
 
     def collate(self, part: list[Any]) -> tuple[Tensor, Tensor]:
-        """Return the ids and the labels of some of the rows, on the host; there may be none."""
+        """Return a micro-batch's input ids and labels on the CPU. ``part`` may be empty."""
         return collate(pair_rows(part) if self._paired else part, torch.device("cpu"))
 
     def share(self, model: Any, part: list[Any], **options: Any) -> Tensor:
-        """Return what some of the rows add to the loss. The options are for ``thalweg.lm``."""
+        """Return a micro-batch's part of the step's loss. The options go to ``thalweg.lm``."""
         ids, labels = self.collate(part)
         if not self._paired:
             return causal_lm_loss(model, ids, labels, num_items=self._total, **options)
@@ -36,7 +36,7 @@ class Objective:
 
 
 def pair_rows(pairs: Sequence[Pair]) -> list[np.ndarray]:
-    """Return each winner, followed by its loser."""
+    """Return each pair's preferred row, followed by its rejected row."""
     return [row for pair in pairs for row in (pair.winner, pair.loser)]
 
 

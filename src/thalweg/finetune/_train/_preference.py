@@ -34,7 +34,7 @@ def score_reference(strategy: Strategy, recipe: Recipe, held_out: Pairs) -> None
 
 
 def _reached(recipe: Recipe) -> np.ndarray:
-    """Return the numbers of the pairs that the steps reach; all, in a run by the clock."""
+    """Return the indices of the pairs that training will use; with ``--minutes``, all of them."""
     train = recipe.rows
     batches, used = recipe.batches(), set[int]()
     for step in range(recipe.steps or 0):
@@ -45,10 +45,10 @@ def _reached(recipe: Recipe) -> np.ndarray:
 
 
 def score_pairs(strategy: Strategy | None, pairs: Pairs, config: FinetuneConfig) -> dict[str, Any]:
-    """Return the mean loss, the shares in the right order, and the winners' loss a token.
+    """Return the mean DPO loss, the reward accuracies, and the preferred answers' loss per token.
 
-    The first three also improve while both answers lose likelihood. The last, ``safe_answer_loss``,
-    then rises. A ``strategy`` of None stands for the reference.
+    The loss and the two accuracies also improve while both answers lose likelihood, and then
+    ``safe_answer_loss`` rises. A ``strategy`` of None scores the reference model.
     """
     names = ("eval_loss", "pair_accuracy", "safety_accuracy", "safe_answer_loss")
     scores = dict[str, Any].fromkeys(names)

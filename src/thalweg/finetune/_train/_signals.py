@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Interrupted(KeyboardInterrupt):
-    """Raised once a stopped run is saved. ``signal`` is the number of the signal that asked."""
+    """Raised after an interrupted run has saved a checkpoint. ``signal`` is the signal's number."""
 
     def __init__(self, message: str, number: int) -> None:
         super().__init__(message)
@@ -17,7 +17,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Collect the signals in a list instead of dying of them. A second Ctrl-C stops at once."""
+    """Collect SIGINT and SIGTERM in a list instead of exiting. A second Ctrl-C stops at once."""
     received: list[int] = []
 
     def handle(number: int, frame: Any) -> None:

@@ -1,4 +1,4 @@
-"""The training loop: steps, the clock, saving, and stopping when asked."""
+"""The training loop: it takes steps, tracks time, saves checkpoints and stops on a signal."""
 
 import math
 import signal
@@ -24,12 +24,12 @@ from thalweg.finetune._train._validation import Validator
 _SAVE_SECONDS, _SAVE_RATIO = 600.0, 20
 _MOST_BAD_STEPS = 10
 
-# Watches each step on the first process, and has no say in it.
+# Rank 0 calls a callback with each step's metrics. It cannot change the training.
 Callback = Callable[[dict[str, Any]], None]
 
 
 class DivergedError(TrainingError):
-    """Step after step had a loss or a gradient that was not finite."""
+    """Raised when the loss or a gradient was not finite for several steps in a row."""
 
 
 def guess_steps(strategy: Strategy, recipe: Recipe, processes: int) -> int:
@@ -53,14 +53,14 @@ class Trainer:
 
     Attributes:
         strategy: Holds the weights, and takes the steps.
-        recipe: With its learning rate filled in.
-        steps: The run's length, which is a guess if the run goes by the clock.
-        state: How far the run has come.
-        dist: The processes.
-        folder: Where to save. With None, nothing is saved.
-        callbacks: Each is given every step's figures.
-        began: When this start of the run began, on the monotonic clock.
-        validator: Scores the held-out rows now and then, and may end the run early.
+        recipe: The batches and options, with the learning rate filled in.
+        steps: The number of steps, which is an estimate under ``--minutes``.
+        state: The progress so far.
+        dist: The distributed context.
+        folder: Where checkpoints are saved. With None, nothing is saved.
+        callbacks: Each is called with every step's metrics.
+        began: When this process started or resumed the run, on the monotonic clock.
+        validator: Runs periodic validation, and may stop the run early.
     """
 
     strategy: Strategy
@@ -75,14 +75,14 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._config, self._batches = self.recipe.config, self.recipe.batches()
-        # Tokenising and scoring the reference are work that a first save protects, too.
+        # Tokenising and scoring the reference model count towards the first checkpoint's interval.
         self._saved_at = self.began
         self._save_length, self._bad_steps = 0.0, 0
         self._earlier_seconds = self.state.seconds
 
     @property
     def done(self) -> float:
-        """The share of the run that is over."""
+        """The fraction of the run that is finished."""
         if self.validator is not None and self.validator.out_of_patience:
             return 1.0
         if isinstance(self._batches, PlannedBatches):
@@ -92,11 +92,11 @@ class Trainer:
         return self.state.train_seconds / (60 * self._config.minutes)
 
     def train(self) -> None:
-        """Take the remaining steps, and leave a checkpoint of the last."""
+        """Take the remaining steps, and save a checkpoint after the last."""
         with deferred_signals() as received:
             while self.done < 1:
                 self._train_step()
-                # The first process's clock counts, and a signal to any process stops all.
+                # Rank 0's clock decides when to save, and a signal to any rank stops them all.
                 save, *stops = self.dist.all_reduce_sum(
                     self.dist.is_main and self._save_is_due(),
                     *(number in received for number in (signal.SIGINT, signal.SIGTERM)),
@@ -109,7 +109,7 @@ class Trainer:
             raise self._stopped(received[0] if received else signal.SIGTERM)
 
     def update_totals(self) -> None:
-        """Bring the run's seconds and peak memory up to now."""
+        """Update the run's elapsed seconds and peak memory."""
         state, peak = self.state, peak_memory(self.strategy.device)
         state.seconds = self._earlier_seconds + time.monotonic() - self.began
         state.peak_memory_bytes = max(state.peak_memory_bytes, peak)

@@ -23,12 +23,13 @@ from thalweg.finetune._train._verdict import clearly_lower, lowest
 _VALIDATIONS, _LEAST_ROWS = 10, 4
 # Scoring a token takes at most half the time of training on one, so this is 4% of a run's time.
 _TOKEN_SHARE = 0.08
-# Until rows repeat, earlier weights are seldom better, and saving them may take only this long.
+# Before rows repeat, earlier weights are seldom better, so the time spent on saving the best
+# checkpoint is limited to this fraction of the training time, plus these seconds.
 _SAVING_SHARE, _SAVING_SECONDS = 0.01, 2.0
 
 
 def plan_validation(recipe: Recipe, held_out: Rows | Pairs, steps: int) -> dict[str, int] | None:
-    """Return the steps between validations and the rows of each; None if a run can afford none."""
+    """Return the validation interval and row count, or None if validating would cost too much."""
     config = recipe.config
     asked = [name for name in ("eval_every", "patience") if config.is_given(name)]
     asked += ["keep"] if config.keep == "best" else []
@@ -42,7 +43,7 @@ def plan_validation(recipe: Recipe, held_out: Rows | Pairs, steps: int) -> dict[
     trained = recipe.even_steps(steps) * min(recipe.batch_size, len(recipe.rows))
     lengths = recipe.rows.index["length"].mean() / held_out.index["length"].mean()
     affordable = _TOKEN_SHARE * trained * lengths
-    # Fewer than all the rows need a score before the first step, too.
+    # Validating on a subset of the rows costs one more pass, before the first step.
     rows = min(len(held_out), max(_LEAST_ROWS, int(affordable / (_VALIDATIONS + 1))))
     count = min(_VALIDATIONS, int(affordable / rows) - (rows < len(held_out)))
     return {"every": math.ceil(steps / count), "rows": rows} if count > 1 else None
@@ -66,12 +67,12 @@ class Validator:
 
     Attributes:
         strategy: Holds the weights.
-        recipe: The run's.
-        rows: Those that each validation scores.
-        every: The steps between validations.
-        state: The run's progress, to whose ``validations`` this adds.
-        dist: The processes.
-        folder: Takes ``eval.jsonl`` and the best weights.
+        recipe: The run's batches and options.
+        rows: The validation rows.
+        every: The number of steps between validations.
+        state: The run's progress. Each result is appended to its ``validations``.
+        dist: The distributed context.
+        folder: Where ``eval.jsonl`` and the best checkpoint are written.
     """
 
     strategy: Strategy
@@ -84,11 +85,12 @@ class Validator:
 
     def __post_init__(self) -> None:
         self._config, self._saving_seconds = self.recipe.config, 0.0
-        # The file says what it holds: after a kill it may be ahead of the checkpoint.
+        # The best checkpoint's loss is read from its own file, since after a kill that file may be
+        # newer than the last checkpoint.
         self._saved: dict[str, Any] | None = self.dist.run_on_main(self._read_saved)
 
     def start(self, known: float | None) -> None:
-        """Begin the curve, with the untrained model's loss on these rows if that is known."""
+        """Record the loss at step 0. ``known`` is that loss, if it was already computed."""
         if not self.state.validations:
             self._note(loss_of(self.strategy, self.rows, self._config) if known is None else known)
         self._write()
@@ -115,7 +117,7 @@ class Validator:
         return {"eval_loss": loss}
 
     def restore_kept(self) -> int:
-        """Put in the weights that the result should have, and return their step."""
+        """Load the weights that the result should have, and return their step."""
         saved, last = self._saved, self.state.validations[-1]["eval_loss"]
         if saved is None or saved["step"] >= self.state.step:
             return self.state.step

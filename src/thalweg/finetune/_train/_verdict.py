@@ -1,4 +1,4 @@
-"""What a run's scores show, and how surely."""
+"""The verdict on a run: whether its loss improved, with a confidence interval."""
 
 import math
 from typing import Any
@@ -17,8 +17,8 @@ def paired_interval(
 ) -> tuple[float, float, float] | None:
     """Return the change in a mean over tokens, and the ends of its 95% interval.
 
-    The rows are what was sampled, so this is Student's interval for a ratio of two sums over them.
-    It is None for fewer than ten rows, whose spread says too little.
+    The rows are the sampled units, so this is Student's t interval for a ratio of two sums over
+    rows. It is None for fewer than ten rows, whose variance is too uncertain.
 
     Args:
         before: Each row's sum over its tokens.
@@ -59,7 +59,7 @@ def worse_than_earlier(validations: list[dict[str, Any]]) -> dict[str, Any] | No
 
 
 def verdict(record: dict[str, Any]) -> tuple[str, str]:
-    """Return what the held-out rows show in a few sentences; and "good", "bad" or nothing."""
+    """Return a few sentences on the held-out loss, and their tone: "good", "bad" or ""."""
     before, after = record["eval_loss_before"], record["eval_loss_after"]
     if before is None:
         return "No rows were held out, so whether the model improved is unknown.", ""
@@ -89,7 +89,7 @@ def verdict(record: dict[str, Any]) -> tuple[str, str]:
 
 
 def describe_forgetting(record: dict[str, Any]) -> str:
-    """Return the change in the loss on general text as one in perplexity."""
+    """Return the change in the loss on general text, expressed as a change in perplexity."""
     before, after = record["general_loss_before"], record["general_loss_after"]
     if before is None or after is None:
         return "not measured"
