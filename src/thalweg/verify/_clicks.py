@@ -38,7 +38,7 @@ class Clicks:
         order = torch.randperm(self.samples, generator=generator)
         held_out, train = order[: 2 * tenth].split(tenth), order[2 * tenth :]
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             top = nn.Sequential(nn.Flatten(), nn.Linear(5 * WIDTH, 64), nn.ReLU(), nn.Linear(64, 1))
         table = nn.Embedding.from_pretrained(torch.zeros(self.rows, WIDTH), False, sparse=True)
         optimizer, found = build(table, top), []

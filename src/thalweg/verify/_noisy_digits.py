@@ -27,7 +27,7 @@ class NoisyDigits:
     def run(self, wrap: Wrap, steps: int, seed: int) -> list[tuple[int, float, float]]:
         """Return the step, and the accuracy in % on noisy validation and on clean test images."""
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seed)
+            torch.default_generator.manual_seed(seed)
             order = torch.randperm(len(self._labels))
             x, y, seen = self._images[order], self._labels[order], TRAIN + VALIDATION
             wrong = torch.randperm(seen)[: round(NOISE * seen)]
