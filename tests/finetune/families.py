@@ -61,7 +61,7 @@ MULTIMODAL = {
         | {"out_hidden_size": 32, "patch_size": 4, "num_position_embeddings": 4},
     ),
 }
-OTHER_SENSES = re.compile("vision|visual|multi_modal")
+NON_TEXT_MODULES = re.compile("vision|visual|multi_modal")
 
 
 def save(folder, family, dtype=torch.bfloat16, **options):

@@ -33,7 +33,7 @@ def jobs(monkeypatch, blank_plots):
         seen.append(json.loads(json.dumps(job)))
         return _trial.work(seen[-1], on_progress)
 
-    monkeypatch.setattr(_run, "run_apart", here)
+    monkeypatch.setattr(_run, "run_in_subprocess", here)
     monkeypatch.setattr(_loop, "time", types.SimpleNamespace(monotonic=ticks.__next__))
     monkeypatch.setattr(_trial, "guess_steps", lambda *_: 12)
     return seen
@@ -244,4 +244,4 @@ def test_a_process_that_dies_is_told_from_one_that_is_stopped(
     (tmp_path / "torch.py").write_text(f"import os\nprint('noise')\n{ending}\n")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(kind, match=words):
-        _process.run_apart({}, print)
+        _process.run_in_subprocess({}, print)

@@ -43,6 +43,6 @@ def test_the_result_is_the_source_with_the_weights_that_were_trained(family, tmp
         }
         assert (out / "config.json").read_bytes() == (source / "config.json").read_bytes()
         moved = tiny.moved(before, after)
-        assert not [name for name in moved if families.OTHER_SENSES.search(name)], optimizer
+        assert not [name for name in moved if families.NON_TEXT_MODULES.search(name)], optimizer
         if experts := {name for name in before if ".experts." in name and "bias" not in name}:
             assert moved & experts, optimizer

@@ -168,7 +168,7 @@ def test_a_comparison_does_not_go_on_under_another_template(
 ):
     from thalweg.finetune._compare import _run, _trial
 
-    monkeypatch.setattr(_run, "run_apart", _trial.work)
+    monkeypatch.setattr(_run, "run_in_subprocess", _trial.work)
     model = shutil.copytree(llama, tmp_path / "model")
     options = {"out": tmp_path / "out", "minutes": 1e-4, "optimizers": "adamw", "trials": 1}
     compare_optimizers(model, rows_file, seeds=2, **options)

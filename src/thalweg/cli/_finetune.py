@@ -9,7 +9,7 @@ from typer import Argument, Context, Option
 from thalweg.cli import _options as shared
 from thalweg.cli._progress import describe_training, progress_display
 from thalweg.cli._run_options import next_commands, with_config_file, with_run_options
-from thalweg.cli._terminal import OUT, leads, print_fields, print_json, running, safe
+from thalweg.cli._terminal import OUT, is_main_process, print_fields, print_json, running, safe
 from thalweg.finetune import finetune, preview
 from thalweg.finetune.options import FIELDS
 
@@ -59,7 +59,7 @@ def command(
         else:
             with progress_display(describe_training) as show:
                 result = finetune(**options, on_step=show)
-    if not leads():
+    if not is_main_process():
         return
     if as_json:
         print_json(result)

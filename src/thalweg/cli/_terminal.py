@@ -46,7 +46,7 @@ def print_json(result: Mapping[str, Any]) -> None:
     print(json.dumps(strict, indent=2))
 
 
-def leads() -> bool:
+def is_main_process() -> bool:
     """Return whether this is the only process, or rank 0 under ``torchrun``."""
     return os.environ.get("RANK", "0") == "0"
 
@@ -66,7 +66,7 @@ def running(*, resumes: bool = True) -> Iterator[None]:
     if not ERR.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     log, handler = logging.getLogger("thalweg"), _Handler()
-    log.setLevel(logging.INFO if leads() else logging.ERROR)
+    log.setLevel(logging.INFO if is_main_process() else logging.ERROR)
     log.propagate = False
     log.addHandler(handler)
     try:
@@ -106,7 +106,7 @@ def _path_fault(error: BaseException) -> tuple[str, int] | None:
 
 
 def _say(message: str, style: str) -> None:
-    if not leads():
+    if not is_main_process():
         # Rank 0 usually has the same message, and torchrun ends this process when rank 0 exits.
         time.sleep(_LEADER_GRACE)
     ERR.print(safe(message, style))

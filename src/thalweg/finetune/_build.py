@@ -8,7 +8,7 @@ import torch
 from thalweg.finetune._config import FinetuneConfig
 from thalweg.finetune._data._prepare import Prepared
 from thalweg.finetune._model._load import ModelInfo, load_model
-from thalweg.finetune._model._mapped import hollow_model, load_into_file
+from thalweg.finetune._model._mapped import load_into_file, meta_model
 from thalweg.finetune._model._tokens import separate_untrained_tokens
 from thalweg.finetune._notices import Notices
 from thalweg.finetune._output._identity import weights_hash
@@ -72,7 +72,7 @@ def load_source(
 
     # For the sharded strategy, only rank 0 loads the weights.
     source, dtype = dist.run_on_main(load) if placement.strategy == "sharded" else load()
-    model = models.pop() if models else hollow_model(config, info, dtype, notify, towers=towers)
+    model = models.pop() if models else meta_model(config, info, dtype, notify, towers=towers)
     return model, source
 
 

@@ -25,7 +25,7 @@ _STOPS = (signal.SIGINT, signal.SIGTERM)
 _SIGKILL, _WATCH_SECONDS = 9, 0.5
 
 
-def run_apart(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict[str, Any]:
+def run_in_subprocess(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict[str, Any]:
     """Run :func:`thalweg.finetune._compare._trial.work` in a subprocess, and return its result."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     message: dict[str, Any] = {}
@@ -63,7 +63,7 @@ def run_apart(job: dict[str, Any], on_progress: Callable[[float], None]) -> dict
     raise errors.TrainingError(f"Its process ended with code {code}: {last_words}")
 
 
-def _follow_parent(pid: int) -> None:
+def _exit_with_parent(pid: int) -> None:
     """End this process once the parent is gone."""
     # Not by waiting for standard input to close: on Windows, a thread that is blocked on it keeps
     # NumPy from loading.
@@ -80,7 +80,7 @@ def _serve() -> None:
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     job = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=_follow_parent, args=[int(sys.argv[1])], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[int(sys.argv[1])], daemon=True).start()
     from thalweg.finetune._compare._trial import work
 
     def send(**message: Any) -> None:

@@ -16,7 +16,7 @@ from thalweg.compare import Arm
 from thalweg.compare.internal import Ledger, Protocol
 from thalweg.errors import InputError, MissingExtraError
 from thalweg.finetune._compare._folder import VERSION, ComparisonFolder
-from thalweg.finetune._compare._process import run_apart
+from thalweg.finetune._compare._process import run_in_subprocess
 from thalweg.finetune._compare._result import OptimizerComparison, conclude
 from thalweg.finetune._compare._rows import add_validation
 from thalweg.finetune._config import ARMS, FinetuneConfig
@@ -152,7 +152,7 @@ class OptimizerSearch:
         summary = self._summary
         LOG.info("Scoring the model before training")
         started = time.monotonic()
-        plan = run_apart(self._job(batch_size=summary["batch_size"]), _ignore)
+        plan = run_in_subprocess(self._job(batch_size=summary["batch_size"]), _ignore)
         plan["notices"] = self._notify.said[earlier:] + plan["notices"]
         plan |= {"identity": identity, "data": summary, "overhead": time.monotonic() - started}
         plan["version"] = VERSION
@@ -167,7 +167,7 @@ class OptimizerSearch:
         plan = self._plan
         if name not in plan["optimizers"]:
             # The comparison is older than this optimizer.
-            survey = run_apart(self._job(batch_size=plan["data"]["batch_size"]), _ignore)
+            survey = run_in_subprocess(self._job(batch_size=plan["data"]["batch_size"]), _ignore)
             plan["optimizers"][name] = survey["optimizers"][name]
             self._folder.write_plan(plan)
         own = plan["optimizers"][name]
@@ -183,7 +183,7 @@ class OptimizerSearch:
             settled = {"batch_size": plan["data"]["batch_size"], "order": own["order"]}
             job = self._job(**ARMS[name], seed=seed, **settled, **tuned)
             job |= {"steps": own["steps"]} | {k: plan[k] for k in ("source_weights", "version")}
-            result = run_apart(job, show)
+            result = run_in_subprocess(job, show)
             for notice in result.pop("notices"):
                 plan["notices"].append(f"{name} at lr {tuned['lr']:g}: {notice}")
                 self._notify(plan["notices"][-1])

@@ -23,7 +23,7 @@ _FOREIGN = re.compile(
 def adapt(conversation: Conversation, template: Template) -> Conversation:
     """Return the conversation with reasoning, tool calls and results in the template's fields."""
     turns = list(zip(conversation.messages, conversation.trained, strict=True))
-    turns = [(_with_thought_apart(said, template), wanted) for said, wanted in turns]
+    turns = [(_extract_reasoning(said, template), wanted) for said, wanted in turns]
     tools = conversation.tools
     if tools or any(said["role"] == "tool" or "tool_calls" in said for said, _ in turns):
         system = "".join(said["content"] for said, _ in turns if said["role"] == "system")
@@ -43,7 +43,7 @@ def tool_names(tools: list[Any] | None) -> list[str]:
     return [str(one["name"]) for one in functions if isinstance(one, dict) and "name" in one]
 
 
-def _with_thought_apart(said: Message, template: Template) -> Message:
+def _extract_reasoning(said: Message, template: Template) -> Message:
     """Move the reasoning in an answer's leading think tags into ``reasoning_content``."""
     if said["role"] != "assistant":
         return said

@@ -9,7 +9,7 @@ import numpy as np
 from thalweg._io import in_pieces
 from thalweg.errors import InputError
 from thalweg.finetune._data._conversations import Conversation
-from thalweg.finetune._data._marks import Defuser, Marked, unmark, usable
+from thalweg.finetune._data._marks import Escaper, Marked, unmark, usable
 from thalweg.finetune._data._messages import Message
 from thalweg.finetune._data._template import Template, plain_template
 from thalweg.finetune._data._turns import TurnFinder
@@ -42,7 +42,7 @@ class Encoder:
         added = tokenizer.added_tokens_decoder.values()
         self._special = [token.content for token in added if token.special]
         self._special += tokenizer.all_special_tokens
-        self._defuse = Defuser(self._special)
+        self._escape = Escaper(self._special)
         self._start, self._unknown = self._find_start(), tokenizer.unk_token_id
         self._start_text = "".join(tokenizer.convert_ids_to_tokens(self._start))
         self._anchor = self._find_anchor()
@@ -77,7 +77,7 @@ class Encoder:
 
     def prompt(self, messages: list[Message]) -> list[int]:
         """Return the tokens of a chat that waits for the assistant's next turn."""
-        text = self.learn_template().template.render(self._defuse(messages), prompt=True)
+        text = self.learn_template().template.render(self._escape(messages), prompt=True)
         marked = unmark(text, [])
         return self._tokenize(marked.text, marked.breaks)[0].tolist()
 
@@ -137,7 +137,7 @@ class Encoder:
         """Yield a document and its end token, split into rows of at most ``max_length``."""
 
         def tokens(index: int, piece: str) -> np.ndarray:
-            marked = unmark(self._defuse(piece), [])
+            marked = unmark(self._escape(piece), [])
             if marked.breaks:
                 self._notify("Some text spells a special token, and is trained as plain text.")
             return self._tokenize(marked.text, marked.breaks, continues=index > 0)[0]

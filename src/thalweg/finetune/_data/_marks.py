@@ -46,7 +46,7 @@ def usable(text: str) -> str:
     return text
 
 
-class Defuser:
+class Escaper:
     """Escapes reserved strings in a row's text, so that they are not read as special tokens."""
 
     def __init__(self, reserved: Iterable[str]) -> None:

@@ -30,7 +30,7 @@ from thalweg.finetune._data._marks import (
     GLUE,
     NUMBER,
     BadRowError,
-    Defuser,
+    Escaper,
     Marked,
     SkipRowError,
     any_of,
@@ -116,10 +116,10 @@ class TurnFinder:
         self.template, self._end_token, self._special = template, end_token, tuple(special)
         next_turn = [template.next_turn] if template.next_turn else []
         markup = [*template.stops, *template.markup, *map(str.strip, template.openings + next_turn)]
-        self._defuse = Defuser([*self._special, *markup])
+        self._escape = Escaper([*self._special, *markup])
         # Such a template would take a tag that an answer only mentions for the end of a thought.
         tags = [THINK, THOUGHT_END] if THOUGHT_END in template.source else []
-        self._defuse_answer = Defuser([*self._special, *markup, *tags]).around_masks
+        self._escape_answer = Escaper([*self._special, *markup, *tags]).around_masks
         self._openings = re.compile(any_of(template.openings))
         self._events = re.compile(
             f"{NUMBER}|(?P<opening>{any_of(template.openings)})|(?P<stop>{any_of(template.stops)})"
@@ -203,9 +203,9 @@ class TurnFinder:
         thinking = any("reasoning_content" in said for said in chat.messages)
         if not self.template.thought_key:
             last = len(messages) - 1
-            messages = [_thinking_aloud(said, at == last) for at, said in enumerate(messages)]
+            messages = [_inline_reasoning(said, at == last) for at, said in enumerate(messages)]
         elif (tags := self.template.thought_tags) and _thinks_and_answers(messages[-1]):
-            messages[-1] = _thinking_aloud(messages[-1] | {TAGS: tags}, last=True)
+            messages[-1] = _inline_reasoning(messages[-1] | {TAGS: tags}, last=True)
         text = self.template.render(messages, chat.tools, prompt=prompt, thinking=thinking)
         return _EMPTY_THOUGHT.sub("", text) if GLUE in text else text
 
@@ -214,17 +214,17 @@ class TurnFinder:
         for number, said in enumerate(chat.messages):
             texts = [key for key in ("content", "reasoning_content") if key in said]
             kept = ("role", TAGS, *texts)
-            marked = {k: value if k in kept else self._defuse(value) for k, value in said.items()}
-            defuse = self._defuse_answer if said["role"] == "assistant" else self._defuse
+            marked = {k: value if k in kept else self._escape(value) for k, value in said.items()}
+            escape = self._escape_answer if said["role"] == "assistant" else self._escape
             # Templates test whether these are empty.
             optional = said["role"] == "system" or "tool_calls" in said
             for key in texts:
                 if said[key].strip() or not optional:
-                    marked[key] = numbered(defuse(said[key]), number)
+                    marked[key] = numbered(escape(said[key]), number)
             for call in marked.get("tool_calls", []):
                 call["function"]["name"] = numbered(call["function"]["name"], number)
             messages.append(marked)
-        return Conversation(messages, chat.trained, self._defuse(chat.tools))
+        return Conversation(messages, chat.trained, self._escape(chat.tools))
 
     def _scanned(self, text: str, chat: Conversation) -> _Rendering:
         spans: list[_Span] = []
@@ -273,7 +273,7 @@ def _thinks_and_answers(said: Message) -> bool:
     return "reasoning_content" in said and "tool_calls" not in said
 
 
-def _thinking_aloud(said: Message, last: bool) -> Message:
+def _inline_reasoning(said: Message, last: bool) -> Message:
     """Put the reasoning in front of the answer. A template may strip it from earlier turns."""
     if TAGS not in said and "reasoning_content" not in said:
         return said

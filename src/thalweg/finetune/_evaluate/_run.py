@@ -142,7 +142,7 @@ def _score(
     share = 1.0 if answering is None else 0.2
     with contextlib.ExitStack() as held:
         strategy = _load(config, info, data, notify, held)
-        logps, hits, *lost = _in_turns(
+        logps, hits, *lost = _in_chunks(
             [(strategy.score, rows), (strategy.predict, rows)]
             + [(strategy.score, side) for side in losers],
             lambda done: show("scoring", share * done),
@@ -199,7 +199,7 @@ def _load(
     return build_strategy(model, device, placement, DistContext(), notify, held)
 
 
-def _in_turns(
+def _in_chunks(
     jobs: list[tuple[Callable[[list[np.ndarray]], np.ndarray], Rows]],
     on_progress: Callable[[float], None],
 ) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from thalweg.errors import InputError
 from thalweg.finetune._model._changes import changes_of, note_token_rows
 from thalweg.finetune._model._lora import import_peft, merge_adapters
 from thalweg.finetune._model._origin import ADAPTER_CONFIG, Origin
-from thalweg.finetune._model._source import OTHER_SENSES, TOKENIZER_FILES
+from thalweg.finetune._model._source import NON_TEXT_MODULES, TOKENIZER_FILES
 
 _PLAIN_LORA = re.compile(r"\.lora_[AB]\.weight$|\.trainable_tokens_delta$")
 _PREFIX = "base_model.model."
@@ -61,7 +61,7 @@ def load_adapter(model: Any, origin: Origin, *, merge: bool) -> None:
 
 def _refuse_towers(origin: Origin, tensors: dict[str, torch.Tensor]) -> None:
     for name, tensor in tensors.items():
-        in_tower = any(map(OTHER_SENSES.match, name.split(".")))
+        in_tower = any(map(NON_TEXT_MODULES.match, name.split(".")))
         if in_tower and ".lora_A." not in name and tensor.any():
             raise InputError(
                 f"{origin}: was trained on images or sound too ({name}), and the result would lose "

@@ -30,7 +30,7 @@ from thalweg.finetune._model._adapter import load_adapter
 from thalweg.finetune._model._changes import PlainWeights, changes_of
 from thalweg.finetune._model._lora import import_peft
 from thalweg.finetune._model._origin import Origin, Origins
-from thalweg.finetune._model._source import OTHER_SENSES, refuse_pointers
+from thalweg.finetune._model._source import NON_TEXT_MODULES, refuse_pointers
 from thalweg.finetune._notices import Notices
 from thalweg.lm import causal_lm_logps
 
@@ -181,7 +181,7 @@ def _keep_language_model(model: Any) -> None:
         return
     for parent in (model, model.base_model):
         for name, _ in list(parent.named_children()):
-            if OTHER_SENSES.match(name):
+            if NON_TEXT_MODULES.match(name):
                 setattr(parent, name, None)
 
 

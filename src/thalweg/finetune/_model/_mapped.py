@@ -56,7 +56,7 @@ def load_into_file(
     # Where the configuration names no type, transformers takes the first weight's.
     first = next(tensor.dtype for tensor in stored.values() if tensor.dtype.is_floating_point)
     dtype = getattr(torch, info.dtype) if info.dtype else first
-    model = hollow_model(config, info, dtype, notify, towers=towers)
+    model = meta_model(config, info, dtype, notify, towers=towers)
     _map_weights(model, Path(config.out or tempfile.gettempdir()), held)
     names = CheckpointNames(model, list(stored))
     if missing := names.unplaced():
@@ -70,7 +70,7 @@ def load_into_file(
     return model
 
 
-def hollow_model(
+def meta_model(
     config: FinetuneConfig, info: ModelInfo, dtype: torch.dtype, notify: Notices, *, towers: bool
 ) -> Any:
     """Return the model with real buffers, and with its weights on the ``meta`` device."""

@@ -37,7 +37,7 @@ _WEIGHTS = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
 # The parts of a multimodal model that only images, video or sound pass through.
-OTHER_SENSES = re.compile(
+NON_TEXT_MODULES = re.compile(
     r"(vision|visual|audio|image|video|high_res|multi_modal|aligner|connector|merger|projector)(_|$)"
 )
 TOKENIZER_FILES = (

@@ -17,7 +17,7 @@ from thalweg.finetune._notices import Notices
 # The unit is a typical row's distance from the mean row. In SmolLM2-135M, <|im_end|> has
 # near-duplicates at 0.02; in its Instruct version, which has learned the token, the nearest row is
 # at 0.2.
-_TWIN_DISTANCE = 0.05
+_DUPLICATE_DISTANCE = 0.05
 # How far a token is moved, in the same unit. A model soon learns to aim at a random direction, and
 # this much lets even a narrow one lift the token above all of its duplicates together.
 _STEP = 2.0
@@ -35,7 +35,7 @@ def separate_untrained_tokens(
         return
     sample = table[:: max(1, len(table) // _SAMPLE)].float()
     spread = float((sample - sample.mean(dim=0)).norm(dim=1).median())
-    untrained = _with_twins(table, added, _TWIN_DISTANCE * spread)
+    untrained = _with_duplicates(table, added, _DUPLICATE_DISTANCE * spread)
     for token in untrained:
         way = torch.randn(table.shape[1], generator=torch.Generator().manual_seed(token))
         table[token] += (_STEP * spread * way / way.norm()).to(table)
@@ -45,7 +45,7 @@ def separate_untrained_tokens(
         notify(f"The model was never trained on {names}; each gets an embedding of its own.")
 
 
-def _with_twins(table: Tensor, tokens: list[int], distance: float) -> list[int]:
+def _with_duplicates(table: Tensor, tokens: list[int], distance: float) -> list[int]:
     rows, near = table[tokens].float(), torch.zeros(len(tokens), device=table.device)
     for part in table.split(_ROWS_AT_ONCE):
         near += (torch.cdist(rows, part.float()) < distance).sum(dim=1)

@@ -28,7 +28,7 @@ from thalweg.finetune._model._load import overflows_in_float16
 from thalweg.finetune._model._names import CheckpointNames
 from thalweg.finetune._model._origin import Origin, Origins
 from thalweg.finetune._model._source import (
-    OTHER_SENSES,
+    NON_TEXT_MODULES,
     PIECE,
     STORED_TYPES,
     StoredTensor,
@@ -139,7 +139,7 @@ def _result_tensors(model: Any, base: Origin) -> list[StoredTensor]:
         total += tensor.nbytes
         shard = Path(str(total // _SHARD_BYTES))
         tensors.append(_Unpacked(name, shard, tensor.dtype, tuple(tensor.shape)))
-    for tensor in (t for t in stored if any(map(OTHER_SENSES.match, t.name.split(".")))):
+    for tensor in (t for t in stored if any(map(NON_TEXT_MODULES.match, t.name.split(".")))):
         if tensor.dtype.itemsize == 1:
             raise InputError(
                 f"{base}: its vision or audio part is quantised too ({tensor.name}), and cannot be "

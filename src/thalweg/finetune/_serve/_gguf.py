@@ -19,7 +19,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from thalweg.errors import InputError
 from thalweg.finetune._model._load import ModelInfo
 from thalweg.finetune._model._origin import Origin
-from thalweg.finetune._model._source import OTHER_SENSES, StoredTensor, stored_tensors
+from thalweg.finetune._model._source import NON_TEXT_MODULES, StoredTensor, stored_tensors
 from thalweg.finetune._serve._gguf_vocabulary import UnsupportedError, Vocabulary
 
 # llama.cpp's architecture for each of transformers' model types.
@@ -202,7 +202,7 @@ class GGUFModel:
         groups: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
         for tensor in tensors:
             steps = tensor.name.split(".")
-            if steps[-1] == "inv_freq" or any(map(OTHER_SENSES.match, steps)):
+            if steps[-1] == "inv_freq" or any(map(NON_TEXT_MODULES.match, steps)):
                 continue
             found, expert = (
                 _NAME.fullmatch(_EXPERT.sub("", tensor.name)),

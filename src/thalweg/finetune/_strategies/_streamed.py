@@ -45,9 +45,9 @@ class Streamed(Resident):
     ) -> None:
         self._layers = layers = list(find_layers(model) or [])
         worker = held.enter_context(ThreadPoolExecutor(1, "thalweg-layers"))
-        self._shuttle = _Shuttle(layers, device, worker)
+        self._offloader = _LayerOffloader(layers, device, worker)
         for tensor in (*model.parameters(), *model.buffers()):
-            if not self._shuttle.carries(tensor):
+            if not self._offloader.carries(tensor):
                 tensor.data = tensor.data.to(device)
         for number, layer in enumerate(layers):
             held.enter_context(
@@ -60,39 +60,39 @@ class Streamed(Resident):
 
     def start(self, recipe: Recipe, *, fresh: bool) -> None:
         """Build the optimizer. The adapters that it may add stay on the device."""
-        self._shuttle.rest()
+        self._offloader.rest()
         super().start(recipe, fresh=fresh)
         self._move_adapters(self.device)
 
     def train_step(self, step: int, rows: list[Any], lr: float) -> StepResult:
         """Train on a batch of rows or pairs, and leave every layer on the host."""
         result = super().train_step(step, rows, lr)
-        self._shuttle.rest()
+        self._offloader.rest()
         return result
 
     def save(self, path: Path, state: TrainerState) -> None:
         """Write a checkpoint to its own file, since a kill can corrupt the working file."""
-        self._shuttle.rest()
+        self._offloader.rest()
         super().save(path, state)
 
     def restore(self, path: Path) -> TrainerState:
         """Continue from a checkpoint, whatever placement wrote it."""
-        self._shuttle.rest()
+        self._offloader.rest()
         return super().restore(path)
 
     def finish(self) -> None:
         """Free the optimizer, and merge any adapters on the host."""
-        self._shuttle.rest()
+        self._offloader.rest()
         self._move_adapters(torch.device("cpu"))
         super().finish()
 
     def _move_adapters(self, device: torch.device) -> None:
         for weight in (p for layer in self._layers for p in layer.parameters()):
-            if not self._shuttle.carries(weight):
+            if not self._offloader.carries(weight):
                 weight.data = weight.data.to(device)
 
     def _enter(self, number: int, *_: Any) -> None:
-        self._shuttle.bring(number, then=number + 1, to_change=False)
+        self._offloader.bring(number, then=number + 1, to_change=False)
 
     def _exit(self, number: int, layer: nn.Module, inputs: Any, output: Any) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
@@ -103,10 +103,10 @@ class Streamed(Resident):
         # Autograd runs later operations first, so the layer above has all its gradients by now.
         if self._spec.in_backward:
             self._optimizer.flush()  # type: ignore[attr-defined]
-        self._shuttle.bring(number, then=number - 1, to_change=True)
+        self._offloader.bring(number, then=number - 1, to_change=True)
 
 
-class _Shuttle:
+class _LayerOffloader:
     """Moves layers between CPU memory and the device, on its own thread and CUDA stream."""
 
     def __init__(
