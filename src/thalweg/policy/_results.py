@@ -52,7 +52,7 @@ def finish(folder: RunFolder, limits: Limits, effort: dict[str, Any]) -> dict[st
             result[name] = {"id": one.id, "thought": one.thought} | scores
     if best is not None:
         write_policy(folder, best)
-        film = _film(folder, best, limits)
+        film = _animation_block(folder, best, limits)
     write_report(folder, limits, film)
     files = {"policy": POLICY, "report": REPORT, "animation": ANIMATION}
     result |= {key: name if (folder.path / name).exists() else None for key, name in files.items()}
@@ -60,7 +60,7 @@ def finish(folder: RunFolder, limits: Limits, effort: dict[str, Any]) -> dict[st
     return result
 
 
-def _film(folder: RunFolder, best: Candidate, limits: Limits) -> Block:
+def _animation_block(folder: RunFolder, best: Candidate, limits: Limits) -> Block:
     # The first test seed, whatever happens on it: the best episode would flatter.
     played = evaluate(best.code, folder.task, seeds=folder.task.test_seeds[:1], limits=limits)
     try:
