@@ -1,6 +1,7 @@
 import dataclasses
 import inspect
 import json
+import shlex
 
 import pytest
 from typer.testing import CliRunner
@@ -50,6 +51,19 @@ def test_a_run_prints_its_result_on_stdout_and_its_progress_on_stderr(llama, row
     assert f"lr {record['settings']['lr']:g} (auto)" in done.stderr
     assert "tokens/s" in done.stderr and "left" not in done.stdout
     assert f"{record['tokens_per_second']:,.0f} tokens/s" in done.stdout
+
+
+def test_the_suggested_evaluation_scores_the_columns_that_were_trained(llama, tmp_path):
+    rows = [{"prompt": f"Q{n}", "completion": "another answer", "short": f"{n}"} for n in range(6)]
+    data, test = (tiny.write_rows(tmp_path / name, rows) for name in ("a.jsonl", "b.jsonl"))
+    flags = ["--completion-column", "short", "--max-steps", 1, "--lr", 1e-4, "--samples", 0]
+    done = thalweg(llama, data, "--eval-data", test, "--out", tmp_path / "out", *flags)
+    (line,) = (line for line in done.stdout.splitlines() if line.startswith("Score it"))
+    suggested = shlex.split(line.partition(" thalweg ")[2])
+    scored = json.loads(CliRunner().invoke(app, [*suggested, "--no-answers", "--json"]).stdout)
+    record = json.loads((tmp_path / "out" / "run.json").read_text())
+    assert scored["tokens"] == record["data"]["trained_tokens"]
+    assert scored["loss"] == pytest.approx(record["eval_loss_after"], rel=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from thalweg.errors import InputError
 from thalweg.finetune.options import FIELDS, flag, spell_out
 
 _Command = TypeVar("_Command", bound=Callable[..., None])
+# Without these, evaluate could read other columns than the run trained on.
+_READING = ("prompt_column", "completion_column", "text_column", "encoding")
 
 
 def with_run_options(
@@ -67,10 +69,12 @@ def next_commands(config: Mapping[str, Any], out: Path) -> dict[str, str]:
     folder = as_argument(str(out))
     held_out = config["eval_data"] or "TEST_DATA"
     baseline = ["--baseline", as_argument(config["model"])] if not config.get("revision") else []
+    reading = [word for name in _READING if config[name] for word in (flag(name), config[name])]
+    reading += ["--plain-dpo"] if config["plain_dpo"] else []
     gguf = as_argument(str(out / f"{out.resolve().name}.gguf"))
     commands = {
         "Talk to it": ["chat", folder],
-        "Score it": ["evaluate", folder, as_argument(held_out), *baseline],
+        "Score it": ["evaluate", folder, as_argument(held_out), *baseline, *reading],
         "Serve it": ["export", folder, gguf, "--quantize", "q8_0"],
     }
     return {name: shlex.join(["thalweg", *words]) for name, words in commands.items()}
