@@ -81,7 +81,7 @@ def test_what_the_pilots_did_not_cover_is_warned_of_or_refused():
     law = dataclasses.replace(TRUE, batch_range=(4, 32), joint=False)
     with pytest.warns(UserWarning, match="64 is outside the pilots' range of 4 to 32"):
         law.predict(PLANS[1])
-    with pytest.warns(UserWarning, match="rate and the batch together"):
+    with pytest.warns(UserWarning, match="learning rate and the batch size together"):
         law.predict(seesaw(COSINE, batch_size=8, total_samples=48_000))
     assert law.predict(PLANS[0]) > law.floor
 

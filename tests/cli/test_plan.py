@@ -62,7 +62,8 @@ def test_switch_prints_its_budget_its_pilots_and_its_doubts(pilots):
     done = thalweg(*pilots, "--max-steps", 1000, "--batch-sizes", "4,64", "--schedule", "linear")
     assert "over --max-steps" in done.stdout and "[b]2.csv" in done.stdout
     assert "within 0.005" in done.stdout and "when left out" in done.stdout
-    assert "64 is outside" in done.stderr and "rate and the batch together" in done.stderr
+    assert "64 is outside" in done.stderr
+    assert "learning rate and the batch size together" in done.stderr
 
 
 def test_bad_input_exits_2_and_writes_over_nothing(pilots, tmp_path):

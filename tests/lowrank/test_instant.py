@@ -226,7 +226,7 @@ def test_the_audit_is_right_and_leaves_everything_as_it_was(done, reentrant):
 
     net, handle = make()
     audit = handle.audit(lambda: net(batch(8)))
-    assert audit.in_sample == (done < 2) == ("very batch" in str(audit))
+    assert audit.in_sample == (done < 2) == ("same batch" in str(audit))
     assert audit.cosines["head"] == pytest.approx(1) and audit.cosines["blocks.0.up"] < 0.9999
     assert audit.compressed_bytes < audit.exact_bytes or reentrant is not None
     after = train(net, range(done, 7)).state_dict()

@@ -136,9 +136,9 @@ def test_chains_in_two_basins_are_not_extrapolated():
     # The longer step jumps the barrier at once.
     parted = ReshuffleRomberg(two_wells, 3 * START[:1], N, lr=0.08).run(60)
     assert parted.chains.flatten().tolist() == pytest.approx([1, -1], abs=0.05)
-    with pytest.warns(RuntimeWarning, match="have parted"):
+    with pytest.warns(RuntimeWarning, match="have diverged from each other"):
         assert parted.estimate().item() == pytest.approx(1, abs=0.01)
-    with pytest.raises(RuntimeError, match="have parted"):
+    with pytest.raises(RuntimeError, match="have diverged from each other"):
         parted.interval()
     low, high = ReshuffleRomberg(two_wells, 3 * START[:1], N, lr=0.02).run(200).interval()
     assert low < 1 < high

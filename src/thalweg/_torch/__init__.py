@@ -1,4 +1,4 @@
-"""What several packages need of torch, its models and its processes."""
+"""Helpers for torch, its models and its process groups, which several packages share."""
 
 from thalweg._torch._devices import KERNEL_DEVICES, agrees, close, sample, send, vocabulary_rows
 from thalweg._torch._late_output import attach_grad, placeholder

@@ -1,4 +1,4 @@
-"""Feeding an accelerator without waiting for it, and trusting a fast path only once it is seen."""
+"""Copying to an accelerator without a sync, and checking a fast kernel before it is used."""
 
 import warnings
 from collections.abc import Callable
@@ -11,7 +11,7 @@ KERNEL_DEVICES = {"cuda"}
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Return a tensor on a device. From the host, this does not wait for the work in its queue."""
+    """Return a tensor on a device. A copy from the CPU does not wait for the device's queue."""
     # MPS shares the host's memory, and might read the source after it is freed.
     if not tensor.is_cpu or device.type in ("cpu", "mps"):
         return tensor.to(device)
@@ -33,16 +33,16 @@ def sample(*shape: int, like: Tensor) -> Tensor:
 
 
 def close(ours: Tensor, plain: Tensor, tolerance: float) -> bool:
-    """Whether two results differ by at most this share of the plain one's norm."""
+    """Whether two results differ by at most this fraction of the reference's norm."""
     gap = torch.linalg.vector_norm(ours.float() - plain.float())
     return bool(gap <= tolerance * torch.linalg.vector_norm(plain.float()))
 
 
 def agrees(name: str, device: torch.device, check: Callable[[], bool]) -> bool:
-    """Run a fast path's comparison with the plain one, and warn if it must give way.
+    """Compare a fast kernel with its plain reference, and warn if it cannot be used.
 
-    The comparison is kept apart from the pass that it interrupts: from its autocast, its gradient
-    mode and its gradient checkpointing.
+    The comparison is isolated from the autocast, the gradient mode and the gradient checkpointing
+    of the pass that it interrupts.
     """
     try:
         with (

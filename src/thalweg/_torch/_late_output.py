@@ -1,8 +1,9 @@
 """Computing a layer's output only after its backward pass has saved what it needs.
 
-Recomputation stops at the last saved tensor, and so skips a block's last product. A custom
-``autograd.Function`` loses that, since it saves after its forward. So the function returns a
-:func:`placeholder`, and the output is computed apart and put in its place by :func:`attach_grad`.
+Gradient checkpointing stops recomputing at the last saved tensor, and so skips a block's last
+product. A custom ``autograd.Function`` loses that saving, since it saves tensors after its forward.
+So the function returns a :func:`placeholder`, and the output is computed separately and put in its
+place by :func:`attach_grad`.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Every private part of torch that thalweg uses. ``tests/test_private.py`` names one that moves."""
+"""Every private part of torch that thalweg uses. ``tests/test_private.py`` reports any change."""
 
 import platform
 from typing import Any
@@ -57,7 +57,7 @@ def is_replica(module: nn.Module) -> bool:
 
 
 def is_flattened(parameter: Tensor) -> bool:
-    """Whether the first FSDP has made this parameter a part of a flat one."""
+    """Whether FSDP1 has made this parameter part of a flat parameter."""
     return hasattr(parameter, "_fsdp_flattened")
 
 

@@ -1,6 +1,6 @@
 """Every private part of transformers that thalweg uses. Nothing here imports that library.
 
-``tests/test_private.py`` names a part that moves.
+``tests/test_private.py`` reports any of them that a new release moves.
 """
 
 from typing import Any

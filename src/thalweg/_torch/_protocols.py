@@ -1,7 +1,7 @@
-"""How ``thalweg.lm`` hands a gradient that is too large to form to the optimizer that applies it.
+"""How ``thalweg.lm`` passes an optimizer a gradient that is too large to materialise.
 
 The optimizer registers itself as the sink of its parameters. A loss that finds a sink for the
-vocabulary matrix passes it a recipe for the gradient, and leaves ``.grad`` alone.
+vocabulary matrix passes it an object that forms the gradient on demand, and does not set ``.grad``.
 """
 
 import weakref
@@ -19,7 +19,7 @@ class DeferredGradient(Protocol):
     def add_rows(self, out: Tensor, start: int) -> None:
         """Add this term's rows ``start : start + len(out)`` to ``out``.
 
-        Those rows of the matrix must not have moved since the backward pass.
+        Those rows of the matrix must not have been updated since the backward pass.
         """
 
     def is_finite(self) -> Tensor:
@@ -35,7 +35,7 @@ class SparseRows:
 
     def add_rows(self, out: Tensor, start: int) -> None:
         """Add the rows from ``start`` on to ``out``."""
-        # Rows outside are added as zeros, since selecting them would wait for the device.
+        # Rows out of range are added as zeros, since selecting them would force a device sync.
         offsets = self.rows - start
         places = offsets.clamp(0, len(out) - 1)
         out.index_add_(0, places, (self.values * (places == offsets)[:, None]).to(out.dtype))
@@ -52,7 +52,7 @@ class GradientSink(Protocol):
         """Keep ``gradient`` until the step."""
 
     def close(self) -> None:
-        """Let go of the parameters, because another optimizer takes them."""
+        """Release the parameters, because another optimizer takes them over."""
 
 
 # Weak on both sides: the table keeps neither a model nor an optimizer alive.

@@ -1,4 +1,4 @@
-"""A process's place among those that train together."""
+"""A process's rank and world size."""
 
 import os
 import sys
@@ -9,13 +9,13 @@ from thalweg.errors import InputError
 
 
 def launched() -> int:
-    """Return how many processes the launcher says that it started, with a group or without."""
+    """Return the launcher's ``WORLD_SIZE``, whether or not a process group exists."""
     return int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def place_in(process_group: Any = None) -> tuple[int, int] | None:
     """Return the rank and the number of ranks, or None where no group is initialised."""
-    # Whoever has made a group has imported torch, and nobody else should have to.
+    # A program with a process group has already imported torch, and others should not have to.
     dist = sys.modules.get("torch.distributed")
     if dist is None or not (dist.is_available() and dist.is_initialized()):
         return None
@@ -25,7 +25,7 @@ def place_in(process_group: Any = None) -> tuple[int, int] | None:
 
 
 def place_or_alone(process_group: Any) -> tuple[int, int]:
-    """Return the rank and the number of ranks. Warn if others were started, and cannot be met."""
+    """Return the rank and the world size. Warn if ``WORLD_SIZE`` is set but there is no group."""
     place = place_in(process_group)
     if place is None and launched() > 1:
         warnings.warn(

@@ -12,7 +12,7 @@ from thalweg.errors import InputError
 
 def sharded_modules(model: nn.Module) -> list[Any]:
     """Return the modules that ``fully_shard`` was called on."""
-    # Whoever has sharded a model has imported this, and nobody else should have to.
+    # A program that has sharded a model has already imported this, and others should not have to.
     kind = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     return [] if kind is None else [m for m in model.modules() if isinstance(m, kind)]
 
@@ -35,14 +35,14 @@ def local(tensor: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Shard:
-    """Where a process's rows begin, and the processes that hold the others; None if none do."""
+    """The first row of this process's shard, and the group that holds the shards, if any."""
 
     start: int = 0
     group: dist.ProcessGroup | None = None
 
     @classmethod
     def of(cls, name: str, parameter: Any) -> "Shard":
-        """Return the place of a parameter's local part, or refuse a layout that is not by rows."""
+        """Return a parameter's local shard. Raises unless it is sharded by rows."""
         if not is_sharded(parameter):
             return cls()
         split = [(n, p) for n, p in enumerate(parameter.placements) if not p.is_replicate()]

@@ -1,4 +1,4 @@
-"""Keeping the optimizers that vote or average by themselves apart from DDP."""
+"""Keeping DDP away from the optimizers that combine gradients across ranks by themselves."""
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -13,12 +13,12 @@ NO_DDP = (
 
 
 def bare_if_voting(model: nn.Module) -> nn.Module:
-    """Return the module inside a DDP wrapper, if an optimizer keeps the ranks in step."""
+    """Return the module inside a DDP wrapper, if its optimizer combines gradients by itself."""
     return model.get_submodule("module") if _wraps_a_voter(model) else model
 
 
 def refuse_voting_under(wrapper: nn.Module | None) -> None:
-    """Refuse a DDP wrapper around weights that such an optimizer trains."""
+    """Raise if a DDP wrapper holds weights that such an optimizer trains."""
     if _wraps_a_voter(wrapper):
         raise TypeError(NO_DDP)
 

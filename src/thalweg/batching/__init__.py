@@ -1,4 +1,4 @@
-"""Batch-size plans: Seesaw's ramp, the late switch, and the sampler that runs any of them."""
+"""Batch size schedules: Seesaw's ramp, the late switch, and the sampler that runs them."""
 
 from thalweg.batching._curve import Curve
 from thalweg.batching._growth import growing_batch

@@ -1,4 +1,4 @@
-"""What ``thalweg plan`` does: make a plan, judge it, and write it with its picture."""
+"""The work of ``thalweg plan``: make a plan, evaluate it, and write it with its plot."""
 
 import tempfile
 import warnings
@@ -26,7 +26,7 @@ NEAR, _SWITCHES, _DRAWN = 0.005, 1001, 400
 
 
 class Targets:
-    """Where the plan and its picture go, checked before any work. Either may be None."""
+    """The output paths of the plan and its plot, checked before any work. Either may be None."""
 
     def __init__(
         self, out: str | None, plot: str | None, *, force: bool, inputs: Sequence[Path] = ()
@@ -44,11 +44,11 @@ class Targets:
                 raise InputError("--out and --plot name the same file.")
 
     def write(self, plan: Plan, plots: Sequence[Lines]) -> dict[str, Any]:
-        """Write both, and return what every plan's description has."""
+        """Write the plan and its plot, and return the fields that every plan's report has."""
         if self._out is not None:
             write_plan(self._out, plan.batch_sizes, plan.lr_factors, force=self._force)
         if self._plot is not None:
-            # The picture shows the pilots' names and losses, so it is as private as their logs.
+            # The plot shows the pilot runs' names and losses, so it is as private as their logs.
             with (
                 tempfile.TemporaryDirectory() as folder,
                 atomic_write(self._plot, no_wider_than=self._inputs, force=self._force) as file,
@@ -63,7 +63,7 @@ class Targets:
 def advise_seesaw(
     shape: Shape, targets: Targets, *, batch_size: int, total_samples: int, **options: Any
 ) -> dict[str, Any]:
-    """Return Seesaw's plan for a named schedule, described. ``options`` go to :func:`seesaw`."""
+    """Return a report of Seesaw's plan for a named schedule. ``options`` go to :func:`seesaw`."""
     steps = count_base_steps(total_samples, batch_size)
     factors = [shape(step / steps) for step in range(steps)]
     plan = seesaw(factors, batch_size=batch_size, total_samples=total_samples, **options)
@@ -82,7 +82,7 @@ def advise_switch(
     max_steps: int | None,
     skip: float,
 ) -> dict[str, Any]:
-    """Return the best switch, with what it is predicted to gain and how far to trust that."""
+    """Return a report of the best switch, with its predicted gain and the error of the fit."""
     curves = pilots.curves
     law = ScalingLaw.fit(curves.values(), skip=skip)
     sizes = batch_sizes or list(law.batch_range or ())
@@ -92,7 +92,7 @@ def advise_switch(
     warn_of_reach(law, plan)
     if not shape.warmup and any(warm_up_steps(c.plan.lr_factors) for c in curves.values()):
         warnings.warn("The pilots warm up, and this plan does not: give --warmup.", stacklevel=2)
-    # What there is to warn of has been said, and the rest only asks what-ifs.
+    # The warnings about this plan have been issued, and the rest only evaluates alternatives.
     with warnings.catch_warnings(action="ignore"):
         constants = [
             {"batch_size": size, "steps": -(-total_samples // size), "loss": planner.loss(alone)}
@@ -117,7 +117,7 @@ def _error(law: ScalingLaw, curve: Curve, skip: float) -> float:
 
 
 def _left_out(curve: Curve, curves: list[Curve], skip: float) -> float | None:
-    """Return the mean error on a pilot of the law fitted without it, if the others allow one."""
+    """Return the leave-one-out error on a pilot run, or None if the others cannot be fitted."""
     try:
         law = ScalingLaw.fit([other for other in curves if other is not curve], skip=skip)
     except InputError:
@@ -126,7 +126,7 @@ def _left_out(curve: Curve, curves: list[Curve], skip: float) -> float | None:
 
 
 def _scan(planner: Planner, shares: np.ndarray) -> tuple[dict[str, Any] | None, list[Lines]]:
-    """Move the last switch, with the earlier stages in proportion, and see the loss change."""
+    """Predict the loss for each position of the last switch, scaling the earlier stages with it."""
     if len(planner.sizes) < 2:
         return None, []
     last = max(1, int(np.flatnonzero(shares)[-1]))
@@ -165,4 +165,4 @@ def _plan_plots(plans: dict[str, Plan]) -> list[Lines]:
         sizes.append(Series(name, x, steady[shown].repeat(2).tolist(), group=group))
         factors.append(Series(name, x, plan.lr_factors[shown].repeat(2).tolist(), group=group))
     axis = "% of the data"
-    return [Lines("Batch size", axis, sizes), Lines("Rate factor", axis, factors)]
+    return [Lines("Batch size", axis, sizes), Lines("Learning rate factor", axis, factors)]

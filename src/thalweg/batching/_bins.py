@@ -6,18 +6,18 @@ import numpy as np
 
 from thalweg.batching._plan import Plan
 
-# Below this share of the peak, a rate's relative changes no longer matter.
+# Below this fraction of the peak, relative changes of the learning rate no longer matter.
 _FAINT = 1e-4
 _FINEST, _ROUGH = 0.004, 0.05
 
 
 @dataclass(frozen=True)
 class Bins:
-    """Stretches of a run. Time is the sum of the rate factors.
+    """Intervals of a run. Time is measured as the sum of the learning rate factors.
 
     Attributes:
         edges: The time at the start, and at each bin's end.
-        ratios: Each bin's mean of rate factor over batch size.
+        ratios: Each bin's mean of the learning rate factor divided by the batch size.
         times: When the loss is wanted; each is one of the edges.
     """
 
@@ -48,10 +48,11 @@ def fade(lags: np.ndarray, tau: float, gamma: float) -> np.ndarray:
 
 
 class Course:
-    """A plan made ready to be binned, with up to about ``3 * detail`` edges of its own.
+    """A plan that is prepared for binning, with up to about ``3 * detail`` edges of its own.
 
-    A bin ends wherever rate over batch size has moved far enough, so at every jump. ``power`` is
-    the exponent of the mean inside a bin. A plan is ``rough`` if it has too many jumps for that.
+    A bin ends wherever the ratio of learning rate to batch size has changed enough, and so at every
+    jump. ``power`` is the exponent of the mean inside a bin. A plan is ``rough`` if it has too many
+    jumps for that.
     """
 
     def __init__(self, plan: Plan, *, detail: int, power: float = 1.0) -> None:

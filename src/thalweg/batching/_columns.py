@@ -30,7 +30,7 @@ _IN_WORDS = ("batch size", "lr factor", "learning rate", "global step")
 
 
 def usual_name(name: str) -> str:
-    """Return a name that was typed as words, such as "batch size", as programs write it."""
+    """Return a column name typed as words, such as "batch size", in its snake_case form."""
     return name.replace(" ", "_") if name in _IN_WORDS else name
 
 
@@ -52,7 +52,7 @@ class Columns:
     def read(
         cls, source: Source, is_header: Callable[[list[str]], bool], needs: str, decimal: str | None
     ) -> "Columns":
-        """Read a table, JSON or Parquet. ``needs`` describes the header, should none be found."""
+        """Read a table, JSON or Parquet. ``needs`` describes the header for the error message."""
         if decimal is not None:
             check_choice("decimal", decimal, (".", ","))
 
@@ -96,7 +96,7 @@ class Columns:
         return values
 
     def _decimal_mark(self, name: str) -> str:
-        """Return a column's decimal mark. Where its own cells leave it open, the others tell."""
+        """Return a column's decimal mark. If its own cells are ambiguous, other columns decide."""
         columns = [self._witnesses(name)]
         if any(set(cell) & set(".,") for cell in columns[0]) and not any(
             map(proven_mark, columns[0])
@@ -116,7 +116,7 @@ class Columns:
         return witnesses(numbers) if 2 * len(numbers) > len(cells) else []
 
     def require(self, good: np.ndarray, name: str, wanted: str) -> None:
-        """Name the first line whose cell in this column is not good."""
+        """Raise an error that names the first line where ``good`` is false."""
         if not good.all():
             line, fields = self.rows[int(good.argmin())]
             found = "nothing" if fields.get(name) is None else f"{fields[name]!r:.40}"

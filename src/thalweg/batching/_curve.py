@@ -12,12 +12,13 @@ from thalweg.errors import InputError
 
 
 class Curve:
-    """A run's losses. ``steps`` and ``losses`` come out sorted, finite and unique.
+    """A run's loss curve. Its ``steps`` are sorted and unique, and its ``losses`` are finite.
 
     Args:
-        steps: The finished optimizer steps at each measurement. Of a repeated one the last counts.
+        steps: The number of finished optimizer steps at each measurement. If a step repeats, its
+            last loss counts.
         losses: The measurements. Those that are not finite are left out.
-        plan: What the run did. The curve may end before it.
+        plan: The run's batch sizes and learning rate factors. The curve may end before the plan.
 
     Raises:
         ValueError: If a step is not a whole number within the plan, or no loss is left.
@@ -57,9 +58,9 @@ class Curve:
 
         Args:
             path: The file.
-            plan: What the run did.
-            column: The losses, where there are several: a column's name, or a run's.
-            step_column: None is a ``global_step`` column, or else ``step``.
+            plan: The run's batch sizes and learning rate factors.
+            column: The name of the loss column or of the run, if the file has several.
+            step_column: The name of the step column. None means ``global_step``, or else ``step``.
             encoding: The text encoding, where it is not detected.
             decimal: ``"."`` or ``","``, where the decimal mark is ambiguous.
 
@@ -83,7 +84,7 @@ def curve_of(log: Log, plan: Plan) -> Curve:
 
 
 def check_steps(steps: np.ndarray, plan: Plan) -> None:
-    """Refuse anything but counts of this plan's finished steps."""
+    """Raise unless every value is a number of finished steps within this plan."""
     refuse_unless((steps >= 0) & (steps == steps.round()), "steps", steps, "whole, from 0 up")
     if steps.max(initial=0) > len(plan):
         raise InputError(

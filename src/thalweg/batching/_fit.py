@@ -21,7 +21,7 @@ _SEARCHED = ("s", "rho", "t0", "tau", "gamma")
 
 
 def fit_law(curves: Sequence[Curve], skip: float) -> dict[str, float]:
-    """Return the nine numbers with the least relative error on the curves."""
+    """Return the nine parameters of the law with the least relative error on the curves."""
     points = _check(curves, skip)
     binned = [
         Course(curve.plan, detail=_DETAIL).bins(steps)
@@ -78,7 +78,7 @@ def usable_points(curve: Curve, skip: float) -> tuple[np.ndarray, np.ndarray]:
 def _check(curves: Sequence[Curve], skip: float) -> list[tuple[np.ndarray, np.ndarray]]:
     check_number("skip", skip)
     if skip >= 1:
-        raise InputError(f"skip is a share of each run, and must be below 1, got {skip!r}.")
+        raise InputError(f"skip is a fraction of each run, and must be below 1, got {skip!r}.")
     if not curves or not all(isinstance(curve, Curve) for curve in curves):
         raise InputError("curves must be one or more thalweg.batching.Curve.")
     points = [usable_points(curve, skip) for curve in curves]

@@ -24,19 +24,20 @@ def growing_batch(
 ) -> Plan:
     """Return the paper's optimal schedule at a constant learning rate, with any size allowed.
 
-    ``x`` steps before the end, the batch is ``c * (1 + x / tau) ** (-(1 + gamma) / (1 + rho))``
-    within its bounds. At ``rho = 1`` that is the square root of the weight that the step's noise
-    has in the final loss. ``c`` spends the samples, and the law chooses the number of steps. On an
-    easy task the batch then grows throughout; on a hard one it stays small until near the end.
+    ``x`` steps before the end, the batch size is ``c * (1 + x / tau) ** (-(1 + gamma) / (1 +
+    rho))``, clipped to its bounds. At ``rho = 1`` that is the square root of the weight that the
+    step's noise has in the final loss. ``c`` is set so that the steps add up to ``total_samples``,
+    and the law chooses the number of steps. On an easy task the batch size then grows throughout.
+    On a hard task it stays small until near the end.
 
     Args:
-        law: Fitted to pilots at two or more batch sizes.
-        total_samples: The samples to train on. What is left below ``multiple_of`` joins the last
-            step.
-        min_batch_size: The smallest batch.
-        max_batch_size: The largest batch.
-        multiple_of: Divides both bounds, and every batch but the last.
-        max_steps: The most optimizer steps.
+        law: A scaling law fitted to pilot runs at two or more batch sizes.
+        total_samples: The number of samples to train on. A remainder below ``multiple_of`` is added
+            to the last step.
+        min_batch_size: The smallest batch size.
+        max_batch_size: The largest batch size.
+        multiple_of: Both bounds, and every batch size but the last, are multiples of this.
+        max_steps: The maximum number of optimizer steps.
 
     Raises:
         ValueError: If the pilots had one batch size, or the bounds or ``max_steps`` cannot be met.

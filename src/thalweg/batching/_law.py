@@ -20,9 +20,10 @@ _DETAIL, _STEPS_AT_ONCE = 600, 256
 
 @dataclass(frozen=True)
 class ScalingLaw:
-    """The loss after k steps of a plan with rate factors ``f`` and batch sizes ``B``.
+    """Predicts the loss after k steps with learning rate factors ``f`` and batch sizes ``B``.
 
-    Time is ``T_k = f_1 + ... + f_k``, with middles ``M_i``; ``F(x) = (1 + x / tau) ** -gamma``::
+    Time is ``T_k = f_1 + ... + f_k``, and ``M_i`` is the midpoint of step i. With
+    ``F(x) = (1 + x / tau) ** -gamma``::
 
         L_k = floor + signal * (T_k + t0) ** -s
               + sum over i <= k of (f_i / B_i) ** rho * (noise + coupling * (M_i + t0) ** -s)
@@ -31,17 +32,17 @@ class ScalingLaw:
     The defaults give the paper's form.
 
     Attributes:
-        floor: The loss that no training removes.
-        signal: The size of what is left to learn.
-        s: How fast it is learned.
-        noise: The size of the gradients' noise.
-        gamma: How fast old noise is forgotten; between 0 and 1.
-        tau: The time scale of that.
-        coupling: Noise that falls with the loss.
-        rho: The power of rate over batch size in the noise; 1 for SGD.
-        t0: The time that the start is worth.
-        batch_range: The smallest and the largest batch in the pilots.
-        joint: Whether a pilot changed both its rate and its batch after warm-up.
+        floor: The irreducible loss.
+        signal: The scale of the loss that training can remove.
+        s: The exponent with which that loss falls.
+        noise: The scale of the gradient noise.
+        gamma: The exponent with which old noise is forgotten, between 0 and 1.
+        tau: The time scale of that forgetting.
+        coupling: The scale of the noise that falls with the loss.
+        rho: The exponent of learning rate over batch size in the noise. It is 1 for SGD.
+        t0: A time offset, which accounts for the model's state at the start.
+        batch_range: The smallest and the largest batch size in the pilot runs.
+        joint: Whether a pilot run changed both its learning rate and its batch size after warm-up.
 
     Example:
         >>> law = ScalingLaw(floor=1.0, signal=1.0, s=0.5, noise=4.0, gamma=0.5)
@@ -74,19 +75,19 @@ class ScalingLaw:
 
     @property
     def hard(self) -> bool:
-        """Whether the paper would call the task hard, and so switch late. A hint only."""
+        """Whether the paper would call the task hard, and so switch late. This is only a hint."""
         return bool(self.s <= self.gamma)
 
     @classmethod
     def fit(cls, curves: Iterable[Curve], *, skip: float = 0.05) -> "ScalingLaw":
-        """Fit the law to pilot runs, whose factors all refer to one peak rate.
+        """Fit the law to pilot runs, whose factors all refer to the same peak learning rate.
 
-        Give it a small batch, a large one, and a run that switches. It warns if no pilot switches
-        or lowers its rate.
+        Give it a run with a small batch size, one with a large batch size, and one that switches.
+        It warns if no pilot run switches its batch size or lowers its learning rate.
 
         Args:
-            curves: The pilots.
-            skip: The share of each run to leave out at its start. Warm-up is always left out.
+            curves: The loss curves of the pilot runs.
+            skip: The fraction of each run to leave out at its start. Warm-up is always left out.
 
         Raises:
             ValueError: If fewer than 12 points are left, or a loss is not above 0.
@@ -95,12 +96,12 @@ class ScalingLaw:
 
         curves = [curves] if isinstance(curves, Curve) else list(curves)
         values = fit_law(curves, skip)
-        # What a plan holds after its last measurement has taught us nothing.
+        # The steps after a plan's last measurement did not inform the fit.
         traits = [Traits.of(curve.plan, int(curve.steps[-1])) for curve in curves]
         if not any(trait.switches or trait.decays for trait in traits):
             warnings.warn(
-                "No pilot switches its batch or lowers its rate, so gamma, on which the time of a "
-                "switch depends, is barely fixed. Add a pilot that does.",
+                "No pilot switches its batch size or lowers its learning rate, so gamma, on which "
+                "the time of a switch depends, is poorly determined. Add a pilot that does.",
                 stacklevel=2,
             )
         sizes = min(trait.smallest for trait in traits), max(trait.largest for trait in traits)
@@ -113,8 +114,8 @@ class ScalingLaw:
     def predict(self, plan: Plan, steps: ArrayLike | None = None) -> float | np.ndarray:
         """Return the final loss of a plan, or its loss after each of these numbers of steps.
 
-        It warns where the pilots say nothing: outside their batch sizes, and about a plan that
-        changes rate and batch together if none of them did.
+        It warns if the pilot runs do not cover the plan: if a batch size is outside their range, or
+        if the plan changes the learning rate and the batch size together and none of them did.
 
         Raises:
             ValueError: If a step lies outside the plan.
@@ -140,7 +141,7 @@ def loss_of(law: ScalingLaw, bins: Bins) -> np.ndarray:
 
 
 def warn_of_reach(law: ScalingLaw, plan: Plan) -> None:
-    """Warn, in the name of the caller's caller, of what the pilots did not cover."""
+    """Warn if the pilot runs do not cover the plan. The warning points at the caller's caller."""
     traits = Traits.of(plan, len(plan))
     if law.batch_range is not None:
         low, high = law.batch_range
@@ -153,7 +154,8 @@ def warn_of_reach(law: ScalingLaw, plan: Plan) -> None:
             )
     if traits.joint and law.joint is False:
         warnings.warn(
-            "This plan changes the rate and the batch together, and no pilot did. The law counts "
-            "time as for SGD, so under Adam the prediction may be far off. Add such a pilot.",
+            "This plan changes the learning rate and the batch size together, and no pilot did. "
+            "The law counts time as for SGD, so under Adam the prediction may be far off. Add such "
+            "a pilot.",
             stacklevel=3,
         )

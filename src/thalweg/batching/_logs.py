@@ -18,7 +18,7 @@ _RUNS = ("run", "run_id", "run id", "run_uuid", "run_name")
 # The column that names the metric in a log with one value a row, as MLflow exports it.
 _KEYS = ("key", "metric", "metric_key", "metric_name", "tag", "variable", "name")
 _NO_LOSSES = {*_STEPS, *RATES, *SIZES, "_step", "wall time", "epoch", "timestamp", *_RUNS}
-# W&B writes "run - metric", and twins for the ends of its shaded band.
+# W&B names a column "run - metric", and adds __min and __max columns for its shaded band.
 _OF_RUN, _TWIN = " - ", re.compile(r"__(min|max)$")
 
 
@@ -105,7 +105,7 @@ def _listed(names: list[str]) -> str:
 
 
 def _by_metric(table: Columns, steps: tuple[str, ...], column: str | None) -> Columns:
-    """Give each metric of a long log its own column, or learning rates would pass for losses."""
+    """Give each metric of a long-format log a column, so no other metric is read as a loss."""
     names = table.names
     key = next((name for name in _KEYS if name in names), None)
     if key is None or "value" not in names:
@@ -123,7 +123,7 @@ def _by_metric(table: Columns, steps: tuple[str, ...], column: str | None) -> Co
 
 
 def _by_run(table: Columns, steps: tuple[str, ...]) -> Columns:
-    """Give each run in a column of runs its own columns, or their steps would pass for restarts."""
+    """Give each run its own columns, so that repeated steps are not mistaken for restarts."""
     for name in _RUNS:
         runs = [column_name(str(fields.get(name) or "")) for _, fields in table.rows]
         if len(set(runs)) > 1:
@@ -167,7 +167,7 @@ def _is_closing_mean(table: Columns, name: str) -> bool:
 
 
 def _sibling(table: Columns, loss: str, metrics: tuple[str, ...]) -> str | None:
-    """Return the first of these columns that is the same run's as ``loss``, or all runs'."""
+    """Return the first of these columns that belongs to the run of ``loss``, or to all runs."""
     names = set(table.names)
     choices = (name for metric in metrics for name in (_run(loss) + _OF_RUN + metric, metric))
     return next((name for name in choices if name in names), None)

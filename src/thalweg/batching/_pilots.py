@@ -1,4 +1,4 @@
-"""Pilot runs from files: each one's losses, and what it did at every step."""
+"""Reading pilot runs from files: their losses, batch sizes and learning rates at every step."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _STAGES = re.compile(r"\d{1,15}(,\d{1,15}@\d{1,15})*")
 
 @dataclass(frozen=True)
 class Pilots:
-    """The curves by name. ``peak_lr`` is what a factor of 1 means, if the logs have rates."""
+    """The curves by name. ``peak_lr`` is the learning rate at a factor of 1, if it was logged."""
 
     curves: dict[str, Curve]
     peak_lr: float | None
@@ -39,8 +39,9 @@ def read_pilots(
 ) -> Pilots:
     """Read the pilots. Each list has one entry for every pilot, or one for all.
 
-    A batch is a size, stages such as ``256,2048@1000``, a plan's file, or ``auto`` for the log's
-    own column. Rates that are logged become factors of the highest among all pilots.
+    Each of ``batches`` is a batch size, stages such as ``256,2048@1000``, a plan's file, or
+    ``auto`` for the log's own column. Logged learning rates become factors of the highest one among
+    all pilots.
     """
     count = max(len(paths), len(batches), len(columns))
     files = _for_each("CURVE", paths, count)
@@ -64,8 +65,10 @@ def read_pilots(
             sizes = _sizes(log, spec.replace(" ", ""))
             plan = Plan(sizes, _factors(log, found, len(sizes), peak))
         if found is None and (peak or not known):
-            rate = "a constant rate, the same" if not known else "factors of the same peak rate"
-            log.table.source.notify(f"{name}: logs no rate, so it is taken to have {rate} as all.")
+            rate = "the same constant learning rate" if not known else "the same peak learning rate"
+            log.table.source.notify(
+                f"{name}: logs no learning rate, so it is assumed to have {rate} as the others."
+            )
         curves[name] = curve_of(log, plan)
     read = [log.table.source.path for log in logs]
     return Pilots(curves, peak, read + [Path(s) for s, p in zip(specs, planned, strict=True) if p])
@@ -74,13 +77,14 @@ def read_pilots(
 def _for_each(flag: str, values: Sequence[T], count: int) -> list[T]:
     if len(values) not in (1, count):
         raise InputError(
-            f"There are {count} pilots, and {len(values)} of {flag}. Give one each, or one only."
+            f"There are {count} pilots, and {len(values)} of {flag}. Give one for each pilot, or "
+            "one for all."
         )
     return list(values) * (count // len(values))
 
 
 def _sizes(log: Log, spec: str) -> np.ndarray:
-    """Return the batch of every step up to the last loss."""
+    """Return the batch size of every step up to the last loss."""
     source = log.table.source
     steps = int(log.losses[0].max(initial=1))
     if steps > MOST_STEPS:
@@ -114,5 +118,5 @@ def _factors(
     if rates is None:
         return None
     if peak is None or rates[1].min() < 0:
-        raise log.table.source.error(None, "its rates are negative, or all 0.")
+        raise log.table.source.error(None, "its learning rates are negative, or all 0.")
     return np.interp(np.arange(1, steps + 1), *rates) / peak

@@ -1,4 +1,4 @@
-"""A batch size and a rate factor for every optimizer step."""
+"""A plan: a batch size and a learning rate factor for every optimizer step."""
 
 import hashlib
 import os
@@ -22,11 +22,11 @@ MOST_SAMPLES = 2**53
 
 
 class Plan:
-    """An immutable schedule, with one entry for each optimizer step.
+    """An immutable schedule of batch sizes and learning rates, with one entry per optimizer step.
 
     Args:
-        batch_sizes: The samples in each step, over all processes.
-        lr_factors: What each step multiplies the peak rate by; 1 by default.
+        batch_sizes: The global batch size of each step, summed over all processes.
+        lr_factors: Each step's multiplier of the peak learning rate. The default is 1.
 
     Raises:
         ValueError: If there is no step, the lengths differ, a size is not a whole number from 1
@@ -60,17 +60,17 @@ class Plan:
 
     @property
     def batch_sizes(self) -> np.ndarray:
-        """The samples in each step."""
+        """The global batch size of each step."""
         return self._sizes
 
     @property
     def lr_factors(self) -> np.ndarray:
-        """Each step's share of the peak rate."""
+        """Each step's multiplier of the peak learning rate."""
         return self._factors
 
     @property
     def total_samples(self) -> int:
-        """The samples in all steps."""
+        """The total number of samples in all steps."""
         return int(self._sizes.sum())
 
     @property
@@ -81,10 +81,11 @@ class Plan:
         return list(zip(seen.tolist(), sizes.tolist(), strict=True))
 
     def lr_scheduler(self, optimizer: "torch.optim.Optimizer") -> "PlanScheduler":
-        """Return a scheduler that gives each group its initial rate times the step's factor.
+        """Return a scheduler that multiplies each group's initial learning rate by the factor.
 
         Step it after each optimizer step. Its ``last_epoch`` is the number of finished steps.
-        Loading its state sets the rates, and raises ``ValueError`` under another plan.
+        Loading its state sets the learning rates, and raises ``ValueError`` if the state was saved
+        under another plan.
         """
         from thalweg.batching._scheduler import PlanScheduler
 
@@ -132,7 +133,7 @@ class Plan:
 
 
 def digest(plan: Plan) -> str:
-    """Return what tells this plan from any other."""
+    """Return a hash that identifies the plan."""
     content = plan.batch_sizes.astype("<i8").tobytes() + plan.lr_factors.astype("<f8").tobytes()
     return hashlib.sha256(content).hexdigest()
 
@@ -151,7 +152,7 @@ def steady_sizes(sizes: np.ndarray) -> np.ndarray:
 
 
 def check_plan(plan: object) -> None:
-    """Refuse anything but a plan."""
+    """Raise unless the object is a plan."""
     if not isinstance(plan, Plan):
         raise InputError(
             f"plan must be a thalweg.batching.Plan, got {type(plan).__name__}. "
@@ -171,7 +172,7 @@ def as_numbers(name: str, values: Any) -> np.ndarray:
 
 
 def as_factors(name: str, values: Any) -> np.ndarray:
-    """Return rate factors, checked."""
+    """Validate learning rate factors, and return them as an array."""
     factors = as_numbers(name, values)
     refuse_unless(np.isfinite(factors) & (factors >= 0), name, factors, "finite and at least 0")
     # Adding 0 turns -0.0, which would have another digest, into 0.0.
@@ -179,12 +180,12 @@ def as_factors(name: str, values: Any) -> np.ndarray:
 
 
 def refuse_unless(good: np.ndarray, name: str, values: np.ndarray, wanted: str) -> None:
-    """Name the first value that is not good."""
+    """Raise an error that names the first value where ``good`` is false."""
     if not good.all():
         at = int(good.argmin())
         raise InputError(f"{name} must be {wanted}, got {values[at]:g} at index {at}.")
 
 
 def frozen(values: np.ndarray) -> np.ndarray:
-    """Return a copy that nobody can make writable."""
+    """Return a copy that cannot be made writable."""
     return np.frombuffer(values.tobytes(), values.dtype)

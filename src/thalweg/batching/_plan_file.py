@@ -1,6 +1,7 @@
 """A plan as a table: ``step,batch_size,lr_factor``.
 
-That is version 1, which people also type, so it has no mark. A later one adds a ``version`` column.
+That is version 1. People also write it by hand, so it has no version marker. A later version would
+add a ``version`` column.
 """
 
 from pathlib import Path
@@ -33,7 +34,7 @@ def read_plan(source: Source, decimal: str | None) -> tuple[np.ndarray, np.ndarr
     if "version" in names:
         newest = np.nan_to_num(table.numbers("version")).max()
         check_version(int(newest), VERSION, of=source.path)
-    # Under a misspelt name, the factors would all be 1 without a word.
+    # With a misspelt column name, the factors would silently all be 1.
     if not names >= _NEEDED or ("lr_factor" not in names and names - _NEEDED - {"version"}):
         raise source.error(None, f"needs {needs}, and has {', '.join(table.names)}.")
     steps, sizes = table.numbers("step"), table.numbers("batch_size")

@@ -20,28 +20,30 @@ _BLOCK = 8192
 class PlanSampler:
     """Yields this rank's micro-batches of a plan, as lists of indices.
 
-    The data is one permutation an epoch, joined end to end, and each step takes its next ``B``
-    samples. They are cut into near-equal pieces, the same number for each rank. Nothing is padded
-    or dropped, and a step's samples depend on neither the ranks nor the micro-batch. The order is
-    computed from the seed, so memory does not grow with the data, and resuming costs nothing.
+    The data is shuffled anew in each epoch, the epochs are concatenated, and each step takes the
+    next ``B`` samples. They are split into near-equal micro-batches, the same number on each rank.
+    Nothing is padded or dropped, and a step's samples depend on neither the number of ranks nor the
+    micro-batch size. The order is computed from the seed, so memory does not grow with the data,
+    and resuming costs nothing.
 
-    It keeps no position, since loaders fetch ahead: resume with ``start_step``. ``len`` counts
-    the micro-batches of the whole plan even then.
+    The sampler stores no position, since loaders prefetch. Resume with ``start_step``. ``len``
+    always counts the micro-batches of the whole plan.
 
     Args:
-        plan: The steps. It may be longer or shorter than an epoch.
+        plan: The plan to follow. It may be longer or shorter than an epoch.
         dataset_size: The number of samples. A data set that can only be streamed does not work.
-        micro_batch_size: The most samples at once on a rank. None is its whole share of a step.
-        rank: None is the default process group's, or 0. It is looked up when it is needed, so the
-            sampler may be made before the group.
-        world_size: None is the default process group's, or 1.
-        shuffle: False goes through the data in order.
-        seed: The same on all ranks.
+        micro_batch_size: The most samples that a rank processes at once. None means its whole part
+            of a step.
+        rank: This process's rank. None means its rank in the default process group, or 0. It is
+            looked up on use, so the sampler may be created before the group.
+        world_size: The number of ranks. None means that of the default process group, or 1.
+        shuffle: Whether to shuffle. If false, the data is read in order.
+        seed: The seed of the shuffle. Use the same on all ranks.
         start_step: The number of finished steps, such as ``scheduler.last_epoch``.
 
     Raises:
-        ValueError: If a step before the last is not a multiple of the micro-batch times the
-            ranks, or the last is too small to give each piece a sample.
+        ValueError: If a batch size before the last is not a multiple of the micro-batch size times
+            the number of ranks, or the last is too small to give each micro-batch a sample.
 
     Example:
         >>> list(PlanSampler(Plan([2, 4]), 5, micro_batch_size=2, shuffle=False))
@@ -83,7 +85,7 @@ class PlanSampler:
 
     @property
     def rank(self) -> int:
-        """This process's number among them."""
+        """This process's rank."""
         return self._place()[0]
 
     def __len__(self) -> int:
@@ -167,7 +169,7 @@ def loss_weights(size: int, passes: int, rank: int, ranks: int) -> list[float]:
 
 
 def check_loader(sampler: PlanSampler, loader: object) -> None:
-    """Refuse a loader whose batches would not be the sampler's, in order."""
+    """Raise unless the loader yields this sampler's batches, in order."""
     if getattr(loader, "batch_sampler", sampler) is not sampler:
         raise InputError(
             "The loader does not draw from this sampler. Make it with DataLoader(data, "

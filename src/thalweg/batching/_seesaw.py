@@ -1,4 +1,7 @@
-"""Seesaw: batch growth in place of rate decay (Meterez et al., ICLR 2026, arXiv:2510.14717)."""
+"""Seesaw (Meterez et al., ICLR 2026, arXiv:2510.14717).
+
+It grows the batch size in place of decaying the learning rate.
+"""
 
 from collections.abc import Callable
 
@@ -24,26 +27,28 @@ def seesaw(
     multiple_of: int = 1,
     rule: str = "sqrt",
 ) -> Plan:
-    """Return the plan that grows the batch where ``schedule`` would lower the rate.
+    """Return the plan that grows the batch size where ``schedule`` would lower the learning rate.
 
     A step that starts where the schedule has fallen to ``1 / r`` of its peak so far takes
-    ``B = min(r * batch_size, max_batch_size)`` samples, rounded down to ``multiple_of``. Its rate
-    factor is the schedule's mean over those samples times ``(B / batch_size) ** p``. Warm-up is
-    left alone, and at the cap the rate decays again. The last step takes what is left, which may
-    be up to ``multiple_of - 1`` over the cap.
+    ``B = min(r * batch_size, max_batch_size)`` samples, rounded down to ``multiple_of``. Its
+    learning rate factor is the schedule's mean over those samples times ``(B / batch_size) ** p``.
+    Warm-up is unchanged, and at the maximum batch size the learning rate decays again. The last
+    step takes the remaining samples, which may be up to ``multiple_of - 1`` over the maximum.
 
     Args:
-        schedule: The rate factor of each step of the constant-batch run: a function of the step,
-            as for ``LambdaLR``, or ``ceil(total_samples / batch_size)`` numbers.
-        batch_size: That run's batch, over all processes.
+        schedule: The learning rate factor of each step of the run at a constant batch size. It is a
+            function of the step, as for ``LambdaLR``, or ``ceil(total_samples / batch_size)``
+            numbers.
+        batch_size: That run's global batch size, summed over all processes.
         total_samples: The samples (rows, not tokens) to train on, over all epochs.
-        max_batch_size: The cap; 4 times ``batch_size`` by default.
-        multiple_of: Divides every batch but the last: the micro-batch times the processes.
+        max_batch_size: The largest batch size. The default is 4 times ``batch_size``.
+        multiple_of: Every batch size but the last is a multiple of this. Use the micro-batch size
+            times the number of processes.
         rule: ``"sqrt"`` (p = 1/2) for Adam and normalised SGD, ``"linear"`` (p = 1) for SGD.
 
     Raises:
-        ValueError: If ``batch_size`` is off the grid or over the cap, or a factor is negative or
-            not finite.
+        ValueError: If ``batch_size`` is not a multiple of ``multiple_of`` or exceeds
+            ``max_batch_size``, or a factor is negative or not finite.
 
     Example:
         >>> plan = seesaw([1, 1, 0.5, 0.5], batch_size=8, total_samples=32)
@@ -68,7 +73,7 @@ def seesaw(
     units = np.floor(np.minimum(grown, min(cap, MOST_SAMPLES)) / multiple_of + 1e-9)
     wanted = (multiple_of * units.astype(np.int64)).tolist()
     begun, seen = [0], wanted[0]
-    # What is left below one multiple starts no step, and so joins the last.
+    # A remainder below multiple_of starts no step, and so is added to the last one.
     while seen <= total_samples - multiple_of:
         begun.append(seen)
         seen += wanted[seen // batch_size]

@@ -1,4 +1,4 @@
-"""The usual rate schedules, by name."""
+"""The usual learning rate schedules, by name."""
 
 import math
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from thalweg.errors import InputError
 
 @dataclass(frozen=True)
 class Shape:
-    """The rate factor at each share of a run, as transformers' schedules of these names give it.
+    """The learning rate factor at each fraction of a run, as in transformers' schedules.
 
     Attributes:
-        name: ``constant``, ``cosine``, ``linear``, or ``wsd``, which holds, then falls in a line.
-        warmup: The share of the run over which the rate rises from 0.
-        decay: For ``wsd``, the share over which it falls.
+        name: ``constant``, ``cosine``, ``linear``, or ``wsd`` (warm-up, stable, linear decay).
+        warmup: The fraction of the run over which the learning rate rises from 0.
+        decay: For ``wsd``, the fraction of the run over which it falls.
         final: The factor at the end.
 
     Example:
@@ -33,7 +33,9 @@ class Shape:
         for flag, value in shares.items():
             check_number(flag, value, positive=flag == "--decay")
             if value > 1 or (value == 1 and flag == "--warmup"):
-                raise InputError(f"{flag} is a share between 0 and 1, such as 0.1, got {value:g}.")
+                raise InputError(
+                    f"{flag} is a fraction between 0 and 1, such as 0.1, got {value:g}."
+                )
         if self.name == "wsd" and self.warmup + self.decay > 1:
             raise InputError("--warmup and --decay add up to more than the whole run.")
 

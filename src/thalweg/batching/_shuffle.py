@@ -1,6 +1,6 @@
 """A shuffle that is computed and not stored: a keyed bijection on ``range(size)``.
 
-Runs resume by it, so it must never change.
+Resuming a run depends on this order, so it must never change.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The planner: when to move to a larger batch."""
+"""The planner that chooses when to switch to a larger batch size."""
 
 import itertools
 import math
@@ -28,18 +28,20 @@ def late_switch(
     max_steps: int | None = None,
     lr_shape: Shape | None = None,
 ) -> Plan:
-    """Return the plan with the least predicted loss that uses these sizes in rising order.
+    """Return the plan with the lowest predicted loss that uses these batch sizes in rising order.
 
-    Any size may go unused. Both budgets hold exactly: the first step may be short, by a multiple
-    of the sizes' greatest common divisor, and what is left below that joins the last step. It does
-    not tune the rate, and a switch is no substitute for decay.
+    Any size may go unused. ``total_samples`` and ``max_steps`` both hold exactly. For that, the
+    first step may be short by a multiple of the sizes' greatest common divisor, and a remainder
+    below that divisor is added to the last step. It does not tune the learning rate, and a switch
+    is no substitute for learning rate decay.
 
     Args:
-        law: Fitted to pilots at two or more batch sizes.
-        total_samples: The samples to train on.
-        batch_sizes: The sizes to choose from.
-        max_steps: The most optimizer steps.
-        lr_shape: The rate factor at each share of the data, from 0 to 1. None is always 1.
+        law: A scaling law fitted to pilot runs at two or more batch sizes.
+        total_samples: The number of samples to train on.
+        batch_sizes: The batch sizes to choose from.
+        max_steps: The maximum number of optimizer steps.
+        lr_shape: A function from the fraction of the data seen, 0 to 1, to the learning rate
+            factor. None means a constant learning rate.
 
     Raises:
         ValueError: If the pilots had one batch size, or ``max_steps`` cannot be met.
@@ -57,7 +59,7 @@ def late_switch(
 
 
 class Planner:
-    """The final loss as a function of each size's share of the data."""
+    """Predicts the final loss from the fraction of the data that each batch size gets."""
 
     def __init__(
         self,

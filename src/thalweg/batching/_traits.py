@@ -1,4 +1,4 @@
-"""What kind of run a plan is, and so what a pilot of it can teach."""
+"""The properties of a plan that decide what a pilot run of it can tell the fit."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ import numpy as np
 
 from thalweg.batching._plan import Plan, steady_sizes
 
-# Smaller changes of the rate are rounding in a log.
+# Smaller changes of the learning rate are treated as rounding in a log.
 _SAME_RATE = 0.99
 
 
 def warm_up_steps(factors: np.ndarray) -> int:
-    """Return the number of steps before the rate's first maximum."""
+    """Return the number of steps before the learning rate's first maximum."""
     return int(((factors > 0) & (np.diff(factors, append=0.0) <= 0)).argmax())
 
 

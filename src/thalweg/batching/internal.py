@@ -1,4 +1,4 @@
-"""What thalweg's other packages use of this one. It is no part of the public API."""
+"""The names that other thalweg packages import from this one. They are not public API."""
 
 from thalweg.batching._advice import NEAR, Targets, advise_seesaw, advise_switch
 from thalweg.batching._pilots import read_pilots

@@ -1,4 +1,4 @@
-"""Training across processes with little traffic, and across clients in few rounds."""
+"""Distributed training with compressed gradients, and federated training in few rounds."""
 
 from thalweg.distributed._clients import LeastSquaresClient, SmoothClient
 from thalweg.distributed._compressors import RandK, ScaledSign, TopK

@@ -16,7 +16,7 @@ _LINE_SEARCH = 25
 
 
 class LeastSquaresClient:
-    """The loss ``f(x) = |Ax - b|^2 / (2 len(b))``, with an exact prox.
+    """A client with the loss ``f(x) = |Ax - b|^2 / (2 len(b))``, whose proximal step is exact.
 
     One thin SVD, ``A / sqrt(m) = U S V^T``, serves every ``gamma``.
 
@@ -26,7 +26,7 @@ class LeastSquaresClient:
 
     Attributes:
         smoothness: The largest eigenvalue of the Hessian.
-        min_value: The least value of ``f``.
+        min_value: The minimum of ``f``.
         curvatures: The Hessian's eigenvalues ``S^2``.
         directions: Their eigenvectors, the rows of ``V^T``.
 
@@ -39,7 +39,7 @@ class LeastSquaresClient:
     """
 
     def __init__(self, A: Any, b: Any) -> None:
-        # Through NumPy, or a list would be rounded to float32.
+        # Lists go through NumPy, since torch would round them to float32.
         matrix, targets = (
             one.detach() if isinstance(one, Tensor) else torch.tensor(np.asarray(one))
             for one in (A, b)
@@ -55,7 +55,7 @@ class LeastSquaresClient:
         root, device = math.sqrt(len(targets)), matrix.device
         matrix, targets = matrix.cpu().double() / root, targets.cpu().double() / root
         left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-        # What lies below this is the rounding of A or of the SVD, and would pass for curvature.
+        # Singular values below this are rounding error, which would be mistaken for curvature.
         noise = max(torch.finfo(dtype).eps, math.sqrt(matrix.numel()) * math.ulp(1))
         rank = int((values > noise * values[0]).sum())
         inside = targets @ left[:, :rank]
@@ -81,7 +81,7 @@ class LeastSquaresClient:
 
 
 class SmoothClient:
-    """Any smooth loss, with a prox that is solved to a relative tolerance.
+    """A client with any smooth loss, whose proximal step is solved to a relative tolerance.
 
     For a convex loss, ``r = gamma * grad f(z) + z - x`` bounds the distance from ``z`` to the
     proximal point. The solver stops at ``|r| <= tol * |z - x|``, which keeps the server's
@@ -92,8 +92,8 @@ class SmoothClient:
         smoothness: A bound on its Hessian's largest eigenvalue. With it the solver is Nesterov's
             method, and without it L-BFGS.
         tol: The relative tolerance, below 1.
-        max_steps: After so many steps, the point so far is returned with a warning.
-        min_value: The least value of the loss, which only ``alpha="stops"`` needs.
+        max_steps: After this many steps, the current point is returned with a warning.
+        min_value: The minimum of the loss, which only ``alpha="stops"`` needs.
 
     Raises:
         ValueError: If an option is out of range.
@@ -162,7 +162,7 @@ class SmoothClient:
         for _ in range(self.max_steps):
             residual = self._evaluate(ahead, x, gamma)[1]
             size, point = float(residual.norm()), ahead - residual / kappa
-            # A gradient step only brings it closer, and is already paid for.
+            # The gradient is already computed, and a gradient step only brings the point closer.
             if not size > max(self.tol * float((ahead - x).norm()), floor):
                 return point, True
             ahead, last = point + momentum * (point - last), point
@@ -194,7 +194,7 @@ class SmoothClient:
             objective()
             if not seen[2].isfinite().all():
                 return x + seen[2], True  # not finite either, so the server leaves it out
-            # If the line search found nothing lower, the loss has no more digits to give.
+            # If the line search found nothing lower, the loss has reached its numerical precision.
             if seen[2].norm() <= self.tol * u.norm() or torch.equal(u, before):
                 return x + unit * u, True
         return x + unit * u, False

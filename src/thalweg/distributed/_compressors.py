@@ -1,4 +1,4 @@
-"""Compressors, each with the bytes that it really sends.
+"""Gradient compressors, each of which reports the exact size of its messages.
 
 ``pack`` turns each row of an ``(m, d)`` tensor into a message of ``message_bytes(d)`` bytes.
 ``unpack`` gives ``(positions, values)`` for each message, with None for all positions.
@@ -20,13 +20,13 @@ from thalweg.errors import InputError
 
 Entries = tuple[Tensor | None, Tensor]
 _BLOCK = 2**16
-# A prime, so that the sample does not keep to a few columns of a matrix.
+# The stride is a prime, so that the sample is not confined to a few columns of a matrix.
 _STRIDE = 61
 
 
 @dataclass(frozen=True)
 class TopK:
-    """Send the ``k = ceil(ratio * d)`` largest magnitudes of the whole model, as bfloat16.
+    """Top-k sparsification: sends the model's ``k = ceil(ratio * d)`` largest entries, as bf16.
 
     A message has ``4k + 4 ceil(d / 65536)`` bytes: a count for each block of 65,536 places, the
     low 16 bits of the sorted positions, and the values.
@@ -45,7 +45,7 @@ class TopK:
         object.__setattr__(self, "ratio", _checked(self.ratio))
 
     def default_eta(self, size: int) -> float:
-        """Return the share of its error that a worker feeds back each step."""
+        """Return the fraction of its compression error that a worker feeds back each step."""
         return _count(self.ratio, size) / size
 
     def message_bytes(self, size: int) -> int:
@@ -61,7 +61,7 @@ class TopK:
         return _joined(counts.int(), positions.short(), rows.gather(1, positions).bfloat16())
 
     def unpack(self, messages: Tensor, size: int, step: int, dtype: torch.dtype) -> Entries:
-        """Return what :meth:`pack` put in."""
+        """Return the positions and values that :meth:`pack` encoded."""
         count, blocks = _count(self.ratio, size), _blocks(size)
         counts, low, values = messages.split([4 * blocks, 2 * count, 2 * count], 1)
         positions = _read(low, torch.int16).long() & _BLOCK - 1
@@ -74,7 +74,7 @@ class TopK:
 
 @dataclass(frozen=True)
 class RandK:
-    """Send ``k = ceil(ratio * d)`` entries, not rescaled, as bfloat16: ``2k`` bytes.
+    """Random-k sparsification: sends ``k = ceil(ratio * d)`` unscaled bf16 entries in 2k bytes.
 
     The positions follow from the seed and the step, so they are the same on all workers and need
     not be sent.
@@ -97,7 +97,7 @@ class RandK:
         object.__setattr__(self, "seed", int(self.seed))
 
     def default_eta(self, size: int) -> float:
-        """Return the share of its error that a worker feeds back each step."""
+        """Return the fraction of its compression error that a worker feeds back each step."""
         return _count(self.ratio, size) / (2 * size)
 
     def message_bytes(self, size: int) -> int:
@@ -110,7 +110,7 @@ class RandK:
         return _joined(rows.index_select(1, positions).bfloat16())
 
     def unpack(self, messages: Tensor, size: int, step: int, dtype: torch.dtype) -> Entries:
-        """Return what :meth:`pack` put in."""
+        """Return the positions and values that :meth:`pack` encoded."""
         values = _read(messages, torch.bfloat16).to(dtype)
         return drawn(self, size, step, messages.device).expand_as(values), values
 
@@ -127,7 +127,7 @@ class ScaledSign:
     """
 
     def default_eta(self, size: int) -> float:
-        """Return the share of its error that a worker feeds back each step."""
+        """Return the fraction of its compression error that a worker feeds back each step."""
         return 0.3
 
     def message_bytes(self, size: int) -> int:
@@ -141,7 +141,7 @@ class ScaledSign:
         return _joined(scale, pack_bits(flags).view(len(rows), -1))
 
     def unpack(self, messages: Tensor, size: int, step: int, dtype: torch.dtype) -> Entries:
-        """Return what :meth:`pack` put in."""
+        """Return None, which means all positions, and the values that :meth:`pack` encoded."""
         signs = _sign_table(messages.device, dtype).index_select(0, messages[:, 4:].flatten().int())
         scale = _read(messages[:, :4], torch.float32)
         return None, signs.view(len(messages), -1)[:, :size].mul_(scale)
@@ -151,7 +151,7 @@ Compressor = TopK | RandK | ScaledSign
 
 
 def check_compressor(compressor: object) -> None:
-    """Refuse anything but a compressor."""
+    """Raise unless the object is a compressor."""
     if not isinstance(compressor, Compressor):
         raise InputError(
             f"compressor must be TopK(ratio), RandK(ratio) or ScaledSign(), got {compressor!r}."
@@ -159,7 +159,7 @@ def check_compressor(compressor: object) -> None:
 
 
 def warn_if_dense_is_cheaper(compressor: Compressor, size: int, ranks: int, workers: int) -> None:
-    """Warn, in the name of the caller's caller, if compression saves no traffic."""
+    """Warn if compression saves no traffic. The warning points at the caller's caller."""
     # A rank sends ranks - 1 messages in an all-gather, and 8d (ranks - 1) / ranks bytes in a ring.
     if ranks > 1 and ranks * workers * compressor.message_bytes(size) >= 8 * size:
         warnings.warn(
@@ -192,7 +192,7 @@ def _largest_by_sample(row: Tensor, count: int) -> Tensor:
 def _checked(ratio: float) -> float:
     check_number("ratio", ratio, positive=True)
     if ratio > 1:
-        raise InputError(f"ratio is the share of the entries to send, at most 1, got {ratio!r}.")
+        raise InputError(f"ratio is the fraction of entries to send, at most 1, got {ratio!r}.")
     return float(ratio)
 
 

@@ -40,25 +40,28 @@ class EControl(torch.optim.Optimizer):
         sent_i = C(g_i - h_i - eta * e_i);  h_i += sent_i;  e_i += h_i - g_i
         z -= lr * mean_i(h_i);  t += lr;  x = prox(z, t)
 
-    The parameters start as the first rank's, and only this optimizer may change them. Every rank
-    builds it and calls :meth:`step` and :meth:`flush` alike, and saves its own state.
+    The parameters are broadcast from rank 0 at the start, and only this optimizer may change them.
+    Every rank must build it, make the same calls to :meth:`step` and :meth:`flush`, and save its
+    own state.
 
     Args:
-        params: Parameters, or groups with their own ``lr`` and ``prox``. Frozen ones stay put.
-        lr: The rate. Start from half of your rate for SGD.
+        params: Parameters, or groups with their own ``lr`` and ``prox``. Frozen ones are skipped.
+        lr: The learning rate. Start from half of the one that you use for SGD.
         compressor: :class:`TopK`, :class:`RandK` or :class:`ScaledSign`, over the whole model.
         prox: :class:`L1`, :class:`GroupLasso`, :class:`Box`, :class:`Ball`, or any ``(z, t) -> x``.
             It is applied to each tensor by itself.
-        eta: The share of its error that a worker feeds back each step. None suits the compressor.
-        feedback: ``"econtrol"``, or ``"classic"`` for ``h_i = C(g_i - e_i)``, which keeps less.
-            ``"auto"`` is the former with :class:`ScaledSign` or an ``eta``. It is the latter with
-            the sparse compressors, whose ``h_i`` would lag far behind a minibatch's gradient.
-        local_workers: The workers to simulate in this process; see :meth:`step`.
+        eta: The fraction of its compression error that a worker feeds back each step. None means
+            the compressor's default.
+        feedback: The kind of error feedback: ``"econtrol"``, or ``"classic"`` for
+            ``h_i = C(g_i - e_i)``, which needs less memory. ``"auto"`` chooses ``"econtrol"`` with
+            :class:`ScaledSign` or when ``eta`` is given. It chooses ``"classic"`` with the sparse
+            compressors, whose ``h_i`` would lag far behind a minibatch's gradient.
+        local_workers: The number of workers to simulate in this process; see :meth:`step`.
         process_group: None means the default group where one is initialised, else this process.
 
     Attributes:
-        bytes_sent: What one worker has sent in steps and flushes, headers included.
-        skipped: The steps that were dropped because some worker's gradient was not finite.
+        bytes_sent: The bytes that one worker has sent in steps and flushes, headers included.
+        skipped: How many steps were skipped because some worker's gradient was not finite.
 
     Raises:
         ValueError: If an option is out of range, or differs between the ranks.
@@ -76,7 +79,7 @@ class EControl(torch.optim.Optimizer):
         [2.0, 0.0, -1.0, 0.0]
     """
 
-    # Else GradScaler would skip step() on the one rank that overflowed, and the others would wait.
+    # Without this, GradScaler would skip step() on a rank that overflowed, and the rest would hang.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -117,7 +120,7 @@ class EControl(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _meet(self, compressor: Compressor) -> None:
-        """Check that the ranks agree, and start from the first one's weights."""
+        """Check that all ranks have the same settings, and broadcast rank 0's weights."""
         weights = self._weights
         tensors = [(p.shape, p.dtype) for p in weights.everyone]
         terms = [self._build, tensors, self._settings()]
@@ -137,7 +140,7 @@ class EControl(torch.optim.Optimizer):
         weights.write(self.param_groups)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Refuse a late group: the layout of the messages is fixed."""
+        """Raise if a group is added after construction, since the message layout is fixed."""
         if hasattr(self, "_weights"):
             raise InputError("EControl takes all of its parameter groups when it is built.")
         super().add_param_group(param_group)
@@ -160,9 +163,10 @@ class EControl(torch.optim.Optimizer):
         *,
         grads: Sequence[Tensor | None] | None = None,
     ) -> Any:
-        """Exchange one message with every worker, and move the weights.
+        """Exchange one message with every worker, and update the weights.
 
-        A missing gradient counts as zero. If any worker's is not finite, all skip the step.
+        A missing gradient counts as zero. If any worker's gradient is not finite, all workers skip
+        the step.
 
         Args:
             closure: Computes the gradients and returns the loss, which is returned.
@@ -170,8 +174,8 @@ class EControl(torch.optim.Optimizer):
                 parameter, in group order.
 
         Raises:
-            RuntimeError: On every rank, if one has died or failed, if its weights were changed
-                from outside, or if the ranks' rates differ. The state is then as it was.
+            RuntimeError: On every rank, if one has died or failed, if its weights were changed from
+                outside, or if the ranks' learning rates differ. The state is then unchanged.
         """
         loss, messages, failure = None, None, None
         try:
@@ -203,10 +207,10 @@ class EControl(torch.optim.Optimizer):
 
     @torch.no_grad()
     def flush(self) -> None:
-        """Apply all that compression has held back, in one dense all-reduce on every rank.
+        """Apply the accumulated compression error, with one dense all-reduce on every rank.
 
-        At a constant rate, ``z`` is then what the same gradients would have made it uncompressed:
-        the point that the paper's theorem is about.
+        At a constant learning rate, ``z`` then equals what the same gradients would have given
+        without compression, which is the point that the paper's theorem is about.
         """
         failure = None
         try:
@@ -225,14 +229,14 @@ class EControl(torch.optim.Optimizer):
         self._weights.write(self.param_groups)
 
     def _settings(self) -> object:
-        """Return what must be the same on all ranks for their weights to stay so."""
+        """Return the settings that must match on all ranks for their weights to stay equal."""
         groups = [(float(g["lr"]), g["t"], to_plain(g["prox"])) for g in self.param_groups]
         return self._steps, self._eta, groups
 
     def _exchange(
         self, messages: Tensor | None, status: Status, failure: Exception | None
     ) -> tuple[list[Tensor], list[Status]]:
-        """Meet the others even after a failure, so that no rank raises alone."""
+        """Take part in the exchange even after a failure, so that all ranks raise together."""
         status = status if failure is None else Status.FAILED
         received, statuses, agreed = self._link.exchange(messages, status, self._settings())
         if failure is not None:
@@ -248,7 +252,7 @@ class EControl(torch.optim.Optimizer):
         return received, statuses
 
     def _buffers(self, feedback: Feedback) -> dict[int, dict[str, Tensor]]:
-        """Return views of the state, by the place of their parameter."""
+        """Return views of the state, keyed by the index of their parameter."""
         flat = {"z": self._weights.z} | feedback.kept
         parts = {name: self._weights.split(buffer) for name, buffer in flat.items()}
         places = enumerate(self._weights.trained)
@@ -268,13 +272,13 @@ class EControl(torch.optim.Optimizer):
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from this rank's :meth:`state_dict`, and set the parameters from it.
+        """Load this rank's :meth:`state_dict`, and set the parameters from it.
 
         The saved ``lr``, ``prox`` and ``eta`` replace the present ones. So does the saved
         feedback, under ``feedback="auto"``.
 
         Raises:
-            ValueError: If it is another rank's, or was saved with other parameters, another
+            ValueError: If another rank saved it, or it was saved with other parameters, another
                 compressor or feedback, or another number of workers. Nothing is changed then.
         """
         own = state_dict.get("thalweg", {})
@@ -310,7 +314,9 @@ def _eta(eta: float | None, compressor: Compressor, feedback: str, size: int) ->
         return default
     check_number("eta", eta)
     if feedback == "classic":
-        raise InputError('eta has no meaning with feedback="classic", which feeds all back.')
+        raise InputError(
+            'eta has no meaning with feedback="classic", which feeds back the whole error.'
+        )
     if eta > 2 * default:
         warnings.warn(
             f"eta={eta:g} is more than twice the default of {default:.3g} for {compressor}, so "

@@ -21,18 +21,18 @@ from thalweg._checks import check_choice, check_number
 from thalweg.errors import InputError
 
 _APART = 1e-6
-# Momentum never settles where no point fits all clients. So it rests while their steps have not
-# halved in square for this many rounds, and when alpha would pass this many times their number.
+# Momentum never converges if no point fits all clients. So it is paused when their squared steps
+# have not halved for _PATIENCE rounds, or alpha would exceed _REACH times the number of clients.
 _PATIENCE, _REACH = 20, 10
-# With sampled clients, the step shrinks once that wait outlasts the run before it by this much.
+# With sampled clients, the step shrinks once a stall outlasts the run before it by this much.
 _GRACE = 10
 
 
 class Replies:
-    """One round's ``D_i``, as a running sum and a scalar, however many clients answer.
+    """Accumulates one round's ``D_i`` in a running sum and a scalar, for any number of clients.
 
     Attributes:
-        clients: Those whose reply was taken.
+        clients: The clients whose reply was accepted.
         weight: The sum of their weights.
     """
 
@@ -41,7 +41,7 @@ class Replies:
         self.weight, self._sum, self._squares = 0.0, torch.zeros_like(x), 0.0
 
     def add(self, client: int, difference: Tensor, weight: float = 1.0) -> bool:
-        """Take in a reply if it is finite, and return whether it was."""
+        """Add a reply if it is finite, and return whether it was."""
         square = float(difference @ difference)
         if not math.isfinite(square):
             return False
@@ -57,17 +57,20 @@ class Replies:
 
 
 class Extrapolation:
-    """The step rule, with what the adaptive one remembers.
+    """The server's step rule, with the state that the adaptive rule keeps.
 
     Attributes:
-        previous: None, or the ``clients``, ``x`` and ``mean`` of the round before; the ``mark``
-            to which ``mean |D_i|^2`` last halved, the rounds ``earlier`` than that, those
-            ``waited`` since, and whether the clients have ``varied`` since.
+        previous: None, or a dict about the previous round. It has that round's ``clients``, ``x``
+            and ``mean``. ``mark`` is the value to which ``mean |D_i|^2`` last halved, ``earlier``
+            and ``waited`` count the rounds before and since then, and ``varied`` says whether the
+            set of clients has changed since then.
     """
 
     def __init__(self, rule: float | str, *, momentum: bool) -> None:
         if not isinstance(momentum, bool):
-            raise InputError(f"momentum is True or False, as it finds its own size: {momentum!r}.")
+            raise InputError(
+                f"momentum must be True or False, as its size is automatic: {momentum!r}."
+            )
         if momentum and rule != "grads":
             raise InputError('momentum=True needs alpha="grads".')
         self.rule, self.momentum, self._warned = rule, momentum, False
@@ -81,7 +84,7 @@ class Extrapolation:
         """
         mean, spread = replies.means()
         direction, square = mean, float(mean @ mean)
-        # The square below which D, or a change in it, may be all rounding.
+        # Below this squared norm, D or a change in it may be only rounding error.
         floor = torch.finfo(x.dtype).eps ** 2 * (float(x @ x) + spread)
         if self.rule == "grads":
             direction, alpha = self._adapt(x, mean, square, spread, floor, sorted(replies.clients))
@@ -129,14 +132,14 @@ class Extrapolation:
         # throw x far away, again and again. The cap is the inverse of the curvature last seen.
         cap = float(len(clients))
         if before is not None and before["clients"] == clients:
-            # In place, since the round before is done with, and new memory is slow to get.
+            # This works in place, since the previous round is not needed and allocation is slow.
             moved, changed = before["x"].sub_(x), before["mean"].sub_(mean)
             below = max(float(changed @ changed), floor)
             cap = math.sqrt(float(moved @ moved) / below) if below else 1.0
         alpha = max(1.0, min(spread / square, cap))
         if progress["varied"]:
-            # Where the clients' steps no longer shrink, a sample's mean is mostly the luck of the
-            # draw, which a long step only enlarges. So the step returns to FedProx's.
+            # Once the clients' steps stop shrinking, a sample's mean is mostly sampling noise,
+            # which a long step only amplifies. So the step returns to FedProx's.
             stalled = progress["waited"] / (progress["earlier"] + _GRACE)
             alpha = 1 + (alpha - 1) / max(1.0, stalled) ** 2
         return mean, alpha

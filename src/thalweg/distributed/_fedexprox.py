@@ -21,26 +21,28 @@ STATE_VERSION = 1
 
 
 class FedExProx:
-    """FedProx with a longer server step, for clients in this process.
+    """FedProx with an extrapolated server step, for clients simulated in this process.
 
     Each client returns ``p_i = argmin_z f_i(z) + |z - x|^2 / (2 gamma)``. With ``D_i = x - p_i``
     and ``D`` their mean, the server sets ``x -= alpha * D``. The limit minimises the mean of the
     ``f_i`` only if one point minimises them all.
 
     Args:
-        clients: Objects with ``prox(x, gamma)``. They weigh equally.
-        x0: The start, a flat tensor of floats. It is copied.
+        clients: Objects with a method ``prox(x, gamma)``. They are weighted equally.
+        x0: The starting point, a flat tensor of floats. It is copied.
         gamma: The proximal step, ``1 / mu`` in FedProx's terms; see :func:`plan_gamma`.
-        alpha: A number, where 1 is FedProx. Or ``"grads"``: ``mean |D_i|^2 / |D|^2``, with a cap.
-            Or ``"optimal"``: the theory's constant, from each client's ``smoothness``. Or
-            ``"stops"``: Polyak's step, from each client's ``value(x)`` and ``min_value``.
-        clients_per_round: How many are drawn for a round, without replacement. None means all.
-        seed: Decides the draws.
-        momentum: With ``"grads"``, add to ``D`` just enough of the last step to undo none of it.
-            It has nothing to tune, and pays where one point fits all clients.
+        alpha: The server's step size. A number is a constant step, and 1 is FedProx. ``"grads"`` is
+            ``mean |D_i|^2 / |D|^2``, with a cap. ``"optimal"`` is the theory's constant, from each
+            client's ``smoothness``. ``"stops"`` is Polyak's step, from each client's ``value(x)``
+            and ``min_value``.
+        clients_per_round: How many clients are sampled per round, without replacement. None means
+            all.
+        seed: The seed of the client sampling.
+        momentum: With ``"grads"``, add to ``D`` just enough of the last step that the new step does
+            not undo it. It has nothing to tune, and helps when one point fits all clients.
 
     Attributes:
-        x: The present point. A step replaces it with a new tensor.
+        x: The current point. A step replaces it with a new tensor.
 
     Raises:
         ValueError: If an option is out of range, or a client lacks what the rule needs.
@@ -108,7 +110,7 @@ class FedExProx:
         return {"alpha": alpha, "clients": replies.clients, "residual": size / self._gamma}
 
     def run(self, rounds: int) -> list[dict[str, Any]]:
-        """Run some rounds, and return what :meth:`step` says of each."""
+        """Run this many rounds, and return the result of each :meth:`step`."""
         check_integer("rounds", rounds, least=0)
         return [self.step() for _ in range(rounds)]
 
@@ -127,7 +129,8 @@ class FedExProx:
         if self._server.rule != "stops":
             return point, 0.0
         least = float(client.min_value)
-        # Near the end this difference is all rounding, which the rule would divide by nearly 0.
+        # Near convergence this difference is only rounding, which the rule would divide by nearly
+        # 0.
         gap = float(client.value(point)) - least - 4 * torch.finfo(self.x.dtype).eps * abs(least)
         return point, 0.0 if gap < 0 else gap
 
@@ -138,7 +141,7 @@ class FedExProx:
         return copy.deepcopy(state | {"previous": self._server.previous})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from :meth:`state_dict`, with its point and its draws.
+        """Load a :meth:`state_dict`, including its current point and its client sampling.
 
         Raises:
             ValueError: If it has another size, ``gamma``, step rule or number of clients.

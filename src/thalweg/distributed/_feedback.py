@@ -1,6 +1,6 @@
 """Error feedback on flat buffers: what a worker sends, and what it keeps.
 
-With ``r = -e``, what a worker still owes, and ``v = g - h + eta * r``, the paper's recursion is
+With the residual ``r = -e`` and ``v = g - h + eta * r``, the paper's recursion is
 
     sent = C(v);  h += sent;  r = v + (1 - eta) * r - sent;  H += mean(sent)
 
@@ -37,7 +37,7 @@ class Feedback:
     def compose(
         self, gradients: Sequence[Tensor | None], scale: Tensor | None, eta: float, step: int
     ) -> Tensor | None:
-        """Return the workers' messages for ``gradients / scale``, or None if not finite."""
+        """Return the workers' messages for ``gradients / scale``, or None if it is not finite."""
         wanted = self._wanted
         for part, gradient in zip(self._parts, gradients, strict=True):
             if gradient is None:
@@ -56,7 +56,7 @@ class Feedback:
         return self._compressor.pack(wanted, step)
 
     def blank(self) -> Tensor:
-        """Return messages of the usual size, for a rank that has nothing to say."""
+        """Return empty messages of the usual size, for a rank with no valid gradient."""
         workers, size = self._wanted.shape
         length = self._compressor.message_bytes(size)
         return self._wanted.new_zeros(workers, length, dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""The curvature that FedExProx's server sees, and the gamma that makes a run shortest."""
+"""The curvature of FedExProx's server problem, and the gamma that minimises training time."""
 
 import statistics
 from collections.abc import Sequence
@@ -13,19 +13,20 @@ from thalweg.distributed._clients import LeastSquaresClient
 from thalweg.errors import InputError
 
 _CANDIDATES = 64
-# Below this, the model promises a small gain that whole local steps do not deliver.
+# Below this cost ratio, the model predicts a small gain that whole local steps do not deliver.
 _LEAST_RATIO = 2
 
 
 @dataclass(frozen=True)
 class GammaPlan:
-    """What :func:`plan_gamma` chose. What it cannot know is None.
+    """The result of :func:`plan_gamma`. A value that cannot be computed is None.
 
     Attributes:
         gamma: The proximal step, ``1 / mu`` in FedProx's terms. 0 means: use gradient descent.
         alpha: The constant server step that goes with it.
-        condition: The condition number that the server sees. The rounds grow in proportion.
-        speedup: The predicted time of gradient descent over this plan's.
+        condition: The condition number of the server's problem. The number of rounds grows in
+            proportion.
+        speedup: The predicted time of gradient descent divided by that of this plan.
     """
 
     gamma: float
@@ -89,7 +90,7 @@ def plan_gamma(
     step_time: float,
     clients_per_round: int | None = None,
 ) -> GammaPlan:
-    """Return the ``gamma`` that makes a run shortest, given what a round and a local step cost.
+    """Return the ``gamma`` that minimises training time, given communication and compute costs.
 
     A prox takes about ``1 + gamma * L_max`` local gradient steps, so the time is in proportion to
     ``(comm_time + step_time * (1 + gamma * L_max)) * condition(gamma)``. That is minimised for
@@ -143,7 +144,7 @@ def sample_size(clients: Sequence[Any], wanted: int | None) -> int:
 
 
 def require(clients: Sequence[Any], attribute: str, purpose: str) -> None:
-    """Refuse clients of which one lacks an attribute."""
+    """Raise if any client lacks the attribute."""
     for number, client in enumerate(clients):
         if getattr(client, attribute, None) is None:
             raise InputError(

@@ -26,17 +26,17 @@ _DEFAULT = ScaledSign()
 class GradientCompression:
     """Makes ``DistributedDataParallel`` send compressed gradients, under any optimizer.
 
-    Building it registers a communication hook. For each of DDP's buckets, a rank sends
-    ``C(g + r)``, and keeps the rest ``r`` for the next step. Every rank's gradient becomes the mean
-    of what was sent. If any rank's bucket is not finite, it is NaN on all ranks and ``r`` stays as
-    it was, so ``GradScaler`` skips the step everywhere.
+    Constructing it registers a communication hook. For each of DDP's buckets, a rank sends
+    ``C(g + r)``, and keeps the residual ``r`` for the next step (error feedback). Every rank's
+    gradient becomes the mean of what was sent. If any rank's bucket is not finite, it becomes NaN
+    on all ranks and ``r`` is unchanged, so ``GradScaler`` skips the step everywhere.
 
     Args:
         model: The wrapped model, before its first backward pass.
         compressor: :class:`ScaledSign`, :class:`TopK` or :class:`RandK`.
 
     Attributes:
-        bytes_sent: What this rank has sent.
+        bytes_sent: The number of bytes that this rank has sent.
 
     Raises:
         ValueError: If ``model`` is not wrapped, or ``compressor`` is none of those.
@@ -52,7 +52,7 @@ class GradientCompression:
         check_compressor(compressor)
         self._compressor, self._group = compressor, model.process_group
         self._ranks, self._steps, self.bytes_sent = dist.get_world_size(self._group), 0, 0
-        # By parameter, since DDP forms its buckets anew after the first step.
+        # Residuals are stored per parameter, since DDP rebuilds its buckets after the first step.
         self._owed: dict[Tensor, Tensor] = {
             p: p.new_zeros(p.numel(), dtype=torch.promote_types(p.dtype, torch.float32))
             for p in model.parameters()
@@ -101,16 +101,16 @@ class GradientCompression:
         return work.get_future().then(receive)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of what this rank has yet to send. Each rank saves its own."""
+        """Return a copy of this rank's residuals and counters. Each rank saves its own."""
         own = {"kind": "GradientCompression", "version": STATE_VERSION, **self._build}
         counts = {"steps": self._steps, "bytes_sent": self.bytes_sent}
         return own | counts | {"owed": [owed.clone() for owed in self._owed.values()]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from this rank's :meth:`state_dict`.
+        """Load this rank's :meth:`state_dict`.
 
         Raises:
-            ValueError: If it is another rank's, or that of another model or compressor.
+            ValueError: If it was saved by another rank, or with another model or compressor.
         """
         check_state(state_dict, "GradientCompression", STATE_VERSION, self._build)
         for owed, saved in zip(self._owed.values(), state_dict["owed"], strict=True):

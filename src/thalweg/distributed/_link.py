@@ -1,4 +1,4 @@
-"""The exchange of messages, with a header by which all ranks decide alike what to do."""
+"""The exchange of messages, whose status header lets all ranks reach the same decision."""
 
 import contextlib
 import enum
@@ -16,7 +16,7 @@ HEADER_BYTES = 8
 
 
 class Status(enum.IntEnum):
-    """What a rank says of its message."""
+    """The status that a rank sends with its message."""
 
     FINE = 0
     NOT_FINITE = 1
@@ -53,7 +53,7 @@ class Link:
         return received, [Status(code) for code, _ in headers], agreed
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrite a tensor with the first rank's."""
+        """Overwrite a tensor with its value on rank 0 of the group."""
         if self.ranks > 1 and tensor.numel():
             first = dist.get_process_group_ranks(self._group or dist.group.WORLD)[0]
             dense = tensor.contiguous()

@@ -133,7 +133,7 @@ _CUSTOM = "custom"
 
 
 def is_custom(prox: Prox | None) -> bool:
-    """Return whether this is the user's own function, which can be neither saved nor trusted."""
+    """Return whether this is the user's own function, which cannot be saved or trusted."""
     return prox is not None and type(prox) not in _KINDS.values()
 
 

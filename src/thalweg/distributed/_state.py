@@ -1,4 +1,4 @@
-"""The check of a saved state, before any of it is taken over."""
+"""Validation of a saved state, before any of it is loaded."""
 
 import reprlib
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from thalweg.errors import InputError
 
 
 def check_state(state: Mapping[str, Any], kind: str, newest: int, built: Mapping[str, Any]) -> None:
-    """Refuse a state of another ``kind``, of a newer version, or of something ``built`` apart."""
+    """Raise if a state is of another ``kind`` or a newer version, or differs from ``built``."""
     if state.get("kind") != kind:
         raise InputError(f"This is not the state of {kind}.")
     check_version(state["version"], newest)

@@ -23,8 +23,8 @@ def majority_vote(tensor: Tensor, *, process_group: dist.ProcessGroup | None = N
 
     Args:
         tensor: This rank's values, in any real type. It is not changed.
-        process_group: The voters. None means the default group where one is initialised, else
-            this process alone.
+        process_group: The ranks that vote. None means the default group if one is initialised, and
+            else this process alone.
 
     Returns:
         An int8 tensor of -1, 0 and 1, of the input's shape and on its device.

@@ -12,12 +12,13 @@ from thalweg.errors import InputError, TrainingError
 
 
 class FlatWeights:
-    """The trained parameters of some groups, laid end to end in ``z``.
+    """The trained parameters of some groups, concatenated into the flat vector ``z``.
 
     Attributes:
         everyone: All parameters in group order, the frozen ones too.
-        trained: The places in that list of those that are trained.
-        z: At least float32, since it grows with the threshold that is then taken from it.
+        trained: The indices of the trained parameters in that list.
+        z: The flat vector. It is at least float32, since it grows with the threshold that the
+            proximal step then subtracts.
     """
 
     def __init__(self, groups: list[dict[str, Any]]) -> None:
@@ -36,7 +37,7 @@ class FlatWeights:
         self._written: list[Tensor] = []
 
     def layout(self) -> list[list[Any]]:
-        """Return the place, the group and the shape of each trained parameter."""
+        """Return the index, the group and the shape of each trained parameter."""
         shapes = (list(p.shape) for p in self._parameters)
         return [list(row) for row in zip(self.trained, self._owners, shapes, strict=True)]
 
@@ -46,7 +47,7 @@ class FlatWeights:
         return [part.view(flat.shape[:-1] + p.shape) for part, p in parts]
 
     def move(self, direction: Tensor, rates: Sequence[float]) -> None:
-        """Take ``rate * direction`` from each group's part of ``z``."""
+        """Subtract ``direction`` times each group's learning rate from its part of ``z``."""
         parts = (flat.split(self._group_sizes) for flat in (self.z, direction))
         for z, part, rate in zip(*parts, rates, strict=True):
             z.sub_(part, alpha=rate)
@@ -68,13 +69,13 @@ class FlatWeights:
             p.copy_(self._written[-1])
 
     def check_untouched(self) -> None:
-        """Refuse to go on from weights that the next write would lose."""
+        """Raise if the weights were changed from outside, since the next write would lose that."""
         if [place for place, p in enumerate(self.everyone) if not _frozen(p)] != self.trained:
             raise TrainingError(
                 "A parameter was frozen or unfrozen after EControl was built. Build a new one."
             )
-        # By value: a write through .data leaves no other trace, and loading the model's half of
-        # a checkpoint after the optimizer's is no change.
+        # Values are compared, because a write through .data leaves no other trace, and loading the
+        # model's checkpoint after the optimizer's must not count as a change.
         for place, p, x in zip(self.trained, self._parameters, self._written, strict=True):
             alike = (p.dtype, p.device, p.shape) == (x.dtype, x.device, x.shape)
             if not (alike and (torch.equal(p, x) or torch.allclose(p, x, 0, 0, equal_nan=True))):
@@ -105,7 +106,7 @@ class FlatWeights:
 
 
 def _frozen(parameter: Tensor) -> bool:
-    # A plain tensor, whose gradients come by hand, has no reason to require them.
+    # A plain tensor is never frozen: its gradients are passed in, so it need not require them.
     return isinstance(parameter, nn.Parameter) and not parameter.requires_grad
 
 

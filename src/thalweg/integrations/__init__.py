@@ -1,3 +1,3 @@
-"""Adapters to host libraries, one package a host. Each is imported by its own name."""
+"""Adapters for training frameworks. Each has its own package, which is imported by name."""
 
 __all__: list[str] = []

@@ -1,7 +1,7 @@
-"""Lean passes through a Hugging Face causal language model.
+"""Memory-efficient forward and backward passes for Hugging Face causal language models.
 
-The loss never forms the logits, layers are recomputed instead of stored, and on a CPU 16-bit
-weights are computed with in float32, one matrix at a time.
+The loss never materialises the full logits, and the layers use gradient checkpointing. On a CPU,
+bf16 and fp16 weights are upcast to float32 for computation, one matrix at a time.
 """
 
 from thalweg.lm._loss import causal_lm_logps, causal_lm_loss

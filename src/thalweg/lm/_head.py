@@ -1,4 +1,4 @@
-"""The output head and its cross-entropy, a tile of the vocabulary at a time."""
+"""The output head fused with its cross-entropy, computed one vocabulary tile at a time."""
 
 import itertools
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class LogitTransform:
         return logits if self.scale == 1 else logits.mul_(self.scale)
 
     def slope(self, transformed: Tensor) -> Tensor | None:
-        """Return the derivative over ``scale``, from the output. None stands for all ones."""
+        """Return the derivative divided by ``scale``, given the output. None means all ones."""
         return None if self.cap is None else 1 - (transformed / self.cap).square_()
 
 
@@ -73,15 +73,15 @@ class _Head:
 
 @dataclass(frozen=True)
 class _Softmax:
-    """What a walk over the vocabulary leaves, with a row for each position.
+    """The results of one pass over the vocabulary, with a row for each position.
 
-    A label's own probability is kept apart from the others', as ``miss``, which is 1 less it times
-    the transform's slope. On a confident token, subtracting rounded values would leave only noise.
+    The label's own probability ``p`` is stored separately, as ``miss = (1 - p) * slope``, with the
+    transform's slope. On a confident token, subtracting rounded values would leave only noise.
     """
 
     log_sum: Tensor
     miss: Tensor
-    # If the logits are kept: each tile's odds, and the maximum that they are relative to.
+    # If the logits are kept, this holds each tile's exp(logits - maximum) and that maximum.
     tiles: list[tuple[Tensor, Tensor]]
 
 
@@ -89,10 +89,10 @@ def _walk(head: _Head, *, gradient: bool, keep: bool) -> tuple[Tensor, _Softmax,
     """Return the losses, the softmax and each loss's gradient for its hidden state.
 
     This is an online softmax: sums are kept relative to a running maximum, and rescaled when it
-    rises. ``softmax @ W`` is gathered on the way, so the gradient needs no second walk.
+    rises. ``softmax @ W`` is accumulated in the same loop, so the gradient needs no second pass.
     """
     column = head.hidden.new_zeros((len(head.hidden), 1), dtype=head.precise)
-    # Finite, so that a tile whose bias is all -inf gives zeros and not NaN.
+    # The start is finite, so that a tile whose bias is all -inf gives zeros and not NaN.
     peak = torch.full_like(column, torch.finfo(head.precise).min)
     others, picked, tiles = column.clone(), column.clone(), []
     gathered = torch.zeros_like(head.hidden, dtype=head.precise) if gradient else None
@@ -126,7 +126,7 @@ def _put(tile: Tensor, columns: Tensor, inside: Tensor, values: Tensor) -> Tenso
 
 @dataclass(frozen=True)
 class _HeadGradient:
-    """The head's gradient as a recipe. Without kept logits, its memory ignores the vocabulary."""
+    """The head's gradient, formed on demand. Only kept logits grow with the vocabulary size."""
 
     head: _Head
     softmax: _Softmax
@@ -182,7 +182,7 @@ class _TiledLosses(torch.autograd.Function):
         recipe = _HeadGradient(head, softmax, upstream)
         for_hidden = None if gathered is None else (gathered * upstream).to(hidden.dtype)
         for_weight = for_bias = None
-        # False under autograd.grad, whose caller wants the gradient and the optimizer must not.
+        # Under autograd.grad there is no sink: the gradient goes to the caller, not the optimizer.
         sink = sink_of(ctx.parameter) if accumulates_gradients() else None
         with torch.autocast(hidden.device.type, enabled=False):
             if ctx.needs_input_grad[1] and sink is not None:
@@ -210,7 +210,7 @@ def tiled_losses(
     weight, kind = layer.weight, layer.weight.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else hidden.dtype
     hidden = hidden.to(weight.device, dtype)
-    # A copy, because the bias may take its step before the weight's gradient is rebuilt.
+    # The bias is copied, because it may be updated before the weight's gradient is formed.
     bias = None if layer.bias is None else layer.bias.detach().clone()
     head = _Head(hidden.detach(), send(labels, weight.device), weight.detach(), bias, transform)
     keep = keep and weight.requires_grad and torch.is_grad_enabled()

@@ -1,4 +1,4 @@
-"""Handing an embedding's gradient to its optimizer as the rows that were looked up."""
+"""Passing an embedding's gradient to its optimizer as only the rows that were looked up."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from thalweg.lm._passes import patched
 
 @contextlib.contextmanager
 def sparse_embeddings(model: nn.Module) -> Iterator[None]:
-    """Spare each embedding its dense gradient, if its optimizer takes the rows alone."""
+    """Avoid each embedding's dense gradient, if its optimizer accepts sparse rows."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             if not isinstance(module, nn.Embedding) or module.scale_grad_by_freq:
@@ -26,7 +26,7 @@ def sparse_embeddings(model: nn.Module) -> Iterator[None]:
             if module.weight.is_cpu:
                 stack.enter_context(patched(module, "sparse", True))
             else:
-                # MPS has sparse tensors only in recent torch, and on CUDA making one waits.
+                # MPS has sparse tensors only in recent torch, and on CUDA making one forces a sync.
                 forward = functools.partial(_look_up, module, module.forward)
                 stack.enter_context(patched(module, "forward", forward))
         yield
@@ -68,7 +68,7 @@ class _Lookup(torch.autograd.Function):
         if ctx.padding is not None:
             values = values.masked_fill((rows == ctx.padding)[:, None], 0)
         gradient, dense = SparseRows(rows, values), None
-        # False under autograd.grad, whose caller wants the gradient and the optimizer must not.
+        # Under autograd.grad, the gradient goes to the caller and not to the optimizer.
         if accumulates_gradients() and (sink := sink_of(ctx.parameter)) is not None:
             sink.defer(ctx.parameter, gradient)
         else:

@@ -40,44 +40,45 @@ def causal_lm_loss(
     pack: bool = False,
     bf16_products: bool = False,
 ) -> Tensor:
-    """Return Hugging Face's causal language-model loss, without forming the logits.
+    """Return Hugging Face's causal language-model loss, without materialising the logits.
 
     ``loss = sum over t of -log p(labels[t + 1] | input_ids[: t + 1]) / num_items``
 
-    Layers are recomputed in backward, whether or not the model's own checkpointing is on. On a
-    CPU, 16-bit weights are computed with in float32, and the linear layers leave out what follows
-    a row's last trained token. If ``SpectralAdafactor`` or a sign optimizer trains the vocabulary
-    matrix, its gradient goes straight to that optimizer and ``.grad`` stays None; with any other
-    optimizer, and under FSDP2, every ``.grad`` is as usual.
+    The layers use gradient checkpointing, whether or not it is enabled on the model. On a CPU, bf16
+    and fp16 weights are upcast to float32 for computation, and the linear layers skip the positions
+    after a sequence's last trained token. If ``SpectralAdafactor`` or a sign optimizer trains the
+    vocabulary matrix, its gradient goes straight to that optimizer and ``.grad`` stays None. With
+    any other optimizer, and under FSDP2, every ``.grad`` is filled as usual.
 
-    For a model on a device, leave the batch on the CPU: it is sent over without waiting for the
-    device, while a batch that is there already must be read back.
+    For a model on a GPU, leave the batch on the CPU. It is then copied over without a host-device
+    synchronisation, whereas a batch that is already on the GPU must be read back.
 
-    At first use the model is compared with its stock pass on a few tokens. Where a lean pass
-    would change the result, the stock one runs instead, with a warning.
+    At first use, each optimisation is checked against the model's standard forward pass on a few
+    tokens. If one would change the result, the standard code runs instead, with a warning.
 
     Args:
         model: A ``transformers`` causal language model; it may be wrapped by peft or by DDP, or
             sharded with FSDP2's ``fully_shard``.
-        input_ids: Token ids, ``(rows, length)``.
-        labels: Of the same shape and not shifted; -100 marks a position that is not trained.
+        input_ids: The token ids, of shape ``(batch size, sequence length)``.
+        labels: The labels, of the same shape and not shifted. -100 marks a position that is not
+            trained.
         attention_mask: As for the model. Padding on the right needs none.
-        num_items: The divisor. None means the number of trained positions. To accumulate, pass
-            the number in the whole step.
+        num_items: The divisor. None means the number of trained tokens. For gradient accumulation,
+            pass their number in the whole optimizer step.
         position_ids: As for the model, such as for packed rows.
-        keep_layers: How many of the top layers keep their activations and are not recomputed.
-            It trades memory for time, and does not change the result.
+        keep_layers: How many of the top layers keep their activations and skip gradient
+            checkpointing. It trades memory for time, and does not change the result.
         keep_logits: Keep the logits until the head's own gradient is formed. That takes their
             memory, and saves computing them a second time.
-        micro_batch_size: How many rows a recomputed layer takes at once. Each layer sees all the
-            micro-batches before the next one begins, so its gradient is complete in one backward
-            pass: this is how an optimizer that steps inside backward accumulates. What remains of
-            the whole batch is each layer's input.
-        pack: Join the rows into one sequence, without their padding, where the model was seen to
-            keep them apart. Leading tokens that the rows share are computed once. It applies
-            only without ``attention_mask`` and ``position_ids``.
-        bf16_products: On a CPU, compute with bfloat16 weights as they are. That is faster where
-            the processor has AVX512-BF16, AMX or Arm's bf16, and many times slower elsewhere.
+        micro_batch_size: How many sequences a checkpointed layer processes at once. Each layer
+            processes all micro-batches before the next layer begins, so its gradient is complete in
+            one backward pass. This gives gradient accumulation to optimizers that update during the
+            backward pass. Only each layer's input is stored for the whole batch.
+        pack: Pack the sequences into one, without padding, if a check shows that the model keeps
+            them separate. A prefix that they share is computed once. It applies only without
+            ``attention_mask`` and ``position_ids``.
+        bf16_products: On a CPU, run matrix products in bf16 without upcasting. That is faster if
+            the processor has AVX512-BF16, AMX or Arm's bf16, and many times slower otherwise.
 
     Returns:
         A scalar, which is 0 if no position is trained.
@@ -120,10 +121,10 @@ def causal_lm_logps(
     pack: bool = False,
     bf16_products: bool = False,
 ) -> Tensor:
-    """Return each row's log-probability of its labelled tokens, without forming the logits.
+    """Return each sequence's log-probability of its labelled tokens, without the full logits.
 
-    It takes the passes and the arguments of :func:`causal_lm_loss`. The result has the shape
-    ``(rows,)``, is at least float32, and holds no auxiliary loss.
+    It uses the same optimisations and arguments as :func:`causal_lm_loss`. The result has the shape
+    ``(batch size,)``, is at least float32, and includes no auxiliary loss.
 
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
@@ -173,9 +174,10 @@ class _Speed:
 def _lean_pass(
     model: nn.Module, inputs: dict[str, Tensor], labels: Tensor, speed: _Speed
 ) -> Iterator[tuple[Tensor, Callable[[], Tensor] | None, Callable[..., Any]]]:
-    """Make the swaps that a model allows.
+    """Apply the optimisations that a model supports, for the duration of the context.
 
-    Yields the targets, on the host; the tiled pass, or None if the model needs its own; and that.
+    It yields the targets on the CPU, a function for the tiled loss (None if the model needs its own
+    loss), and a function for the model's own forward pass.
     """
     core = _unwrap(model)
     head, table, ids = (
@@ -198,7 +200,7 @@ def _lean_pass(
 
     @contextlib.contextmanager
     def swaps(part: nn.Module, piece: int | None = None) -> Iterator[None]:
-        """Those that a recomputed layer needs again, for one micro-batch or for all."""
+        """Apply the patches that a checkpointed layer needs again, for one micro-batch or all."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(host_checkpointing_off(part))
             if support.float32 and not native:
@@ -234,14 +236,14 @@ def _sent(inputs: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
 def _arrange(
     core: Any, inputs: dict[str, Tensor], targets: Tensor, speed: _Speed
 ) -> tuple[Pack | None, MicroBatches | None]:
-    """Return the rows as a pack, and as micro-batches, as far as is asked for and allowed."""
+    """Return the batch's packing and its micro-batches, where requested and supported."""
     rows, length = targets.shape
     size = min(rows, speed.micro_batch_size or rows)
     if not speed.pack and size == rows:
         return None, None
     allowed = batching_of(core)
     if size < rows and not allowed.micro_batches:
-        message = f"{type(core).__name__} cannot be split into micro-batches, so it takes all rows."
+        message = f"{type(core).__name__} cannot be split into micro-batches, so it runs all rows."
         warnings.warn(message, stacklevel=5)
         size = rows
     packs = speed.pack and len(inputs) == 1 and length <= allowed.longest_packed_row
@@ -256,7 +258,7 @@ def _arrange(
 
 def _unwrap(model: Any) -> Any:
     if isinstance(model, nn.DataParallel):
-        raise TypeError("nn.DataParallel is not supported: start one process a device instead.")
+        raise TypeError("nn.DataParallel is not supported: start one process per GPU instead.")
     if isinstance(model, DistributedDataParallel):
         refuse_voting_under(model)
         model = model.module

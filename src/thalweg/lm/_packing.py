@@ -1,7 +1,8 @@
-"""Packing rows into one sequence, with no padding and no row seeing another.
+"""Sequence packing: one sequence of all rows, with no padding and no attention between rows.
 
-The tokens that a micro-batch's rows begin with, such as a system prompt or the prompt of a pair,
-are computed once. That is exact: in a causal model their states do not depend on what follows.
+A prefix that a micro-batch's rows share, such as a system prompt or the prompt of a preference
+pair, is computed once. That is exact, since in a causal model its states do not depend on what
+follows.
 """
 
 import contextlib
@@ -47,7 +48,7 @@ class Pack:
 
     @classmethod
     def of(cls, input_ids: Tensor, targets: Tensor, micro_batch_size: int) -> "Pack | None":
-        """Pack rows up to their last target, keeping the targets' order. None if there is none."""
+        """Pack each row up to its last target, in order. Return None if there is no target."""
         ids, labelled = input_ids.cpu(), (targets != IGNORED).cpu()
         ends = (labelled * torch.arange(1, ids.shape[1] + 1)).amax(1)
         if not ends.any():
@@ -70,7 +71,7 @@ class Pack:
 
 
 def longest_packed_row(model: Any) -> float:
-    """Return the longest row that may be packed. Packed attention knows of no window."""
+    """Return the longest row that may be packed, as packed attention has no sliding window."""
     config = model.config.get_text_config()
     # Chunked attention comes with layers that count positions by their place in the sequence.
     if attention_of(config) != "sdpa" or getattr(config, "attention_chunk_size", None):
@@ -81,7 +82,7 @@ def longest_packed_row(model: Any) -> float:
 
 @contextlib.contextmanager
 def attending_by_row(model: Any, groups: Sequence[Group]) -> Iterator[None]:
-    """Have a ``transformers`` model attend within these rows, and build no mask."""
+    """Make a ``transformers`` model attend only within each packed row, and build no mask."""
     _register()
     token = _GROUPS.set(groups)
     try:
@@ -108,7 +109,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Attend row by row on ``(1, heads, tokens, width)``; return ``(1, tokens, heads, width)``."""
     if attention_mask is not None or options.get("position_bias") is not None:
-        raise TypeError("this model brings a mask or a bias of its own, so it cannot be packed")
+        raise TypeError("this model has its own attention mask or bias, so it cannot be packed")
     groups, dtype = _GROUPS.get(), query.dtype
     if not options.get("dropout") and takes_varlen(query, key, value):
         layout = tuple((group.prefix, group.rows) for group in groups)
@@ -125,7 +126,7 @@ def _attend(
         if before:
             mask = q.new_full((q.shape[1], k.shape[1]), -torch.inf).triu_(before + 1)
         if not q.is_cpu:
-            # With fewer heads for the keys, most devices fall back to quadratic memory.
+            # With grouped-query attention, most devices fall back to quadratic memory.
             k, v = (part.repeat_interleave(q.shape[2] // k.shape[2], 2) for part in (k, v))
         return nn.functional.scaled_dot_product_attention(
             q.transpose(1, 2),

@@ -1,7 +1,7 @@
-"""Sparing a CPU the products at positions that no trained token can see.
+"""Skipping a CPU's matrix products at positions that no trained token attends to.
 
-In a causal model, nothing after a row's last trained token reaches the loss. The linear layers
-leave those positions out, and all else runs at the batch's full shape.
+In a causal model, nothing after a row's last trained token reaches the loss. The linear layers skip
+those positions, and everything else runs at the batch's full shape.
 """
 
 import contextlib
@@ -16,15 +16,15 @@ from torch import Tensor, nn
 from thalweg._torch import is_conv1d
 from thalweg.lm._passes import IGNORED, patched
 
-# Below this share of a batch, moving the other positions costs what the products save.
+# If less than this fraction can be skipped, gathering the other positions costs what it saves.
 _LEAST_SHARE = 0.15
 
 
 @dataclass(frozen=True)
 class Padding:
-    """A batch's live positions, and for each position the live one whose output it gets.
+    """The positions that affect the loss (``live``), and the source of each position's output.
 
-    An idle position repeats a live one, since zeros could become NaN in a normalisation.
+    A skipped position copies a live one, since zeros could become NaN in a normalisation.
     """
 
     shape: torch.Size
@@ -33,7 +33,7 @@ class Padding:
 
     @classmethod
     def of(cls, targets: Tensor) -> "Padding | None":
-        """Return the padding of shifted labels ``(rows, length)``, if leaving it out pays."""
+        """Return the padding of shifted labels ``(rows, length)``, if skipping it saves time."""
         needed = ((targets != IGNORED).flip(1).cumsum(1) > 0).flip(1).flatten()
         live = needed.nonzero()[:, 0]
         if not 0 < len(live) <= (1 - _LEAST_SHARE) * len(needed):
@@ -41,7 +41,7 @@ class Padding:
         return cls(targets.shape, live, (needed.cumsum(0) - 1).clamp_(min=0))
 
 
-# Neither function saves a tensor, so recomputation still stops before a layer's last product.
+# Neither function saves a tensor, so gradient checkpointing still skips a layer's last product.
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: Tensor, padding: Padding) -> Tensor:
@@ -62,19 +62,19 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        # The gradient at an idle position is 0.
+        # The gradient at a skipped position is 0.
         return grad.index_select(0, ctx.padding.live), None
 
 
 def plain_linear_layers(root: nn.Module) -> list[nn.Module]:
-    """Return the linear layers below ``root`` that are no subclass, and have their own forward."""
+    """Return the linear layers in ``root`` that are neither subclassed nor patched."""
     kinds = (m for m in root.modules() if type(m) is nn.Linear or is_conv1d(type(m)))
     return [module for module in kinds if "forward" not in vars(module)]
 
 
 @contextlib.contextmanager
 def skipping(root: nn.Module, padding: Padding, able: Container[nn.Module]) -> Iterator[None]:
-    """Have the ``able`` linear layers below ``root`` compute at the live positions alone."""
+    """Make the ``able`` linear layers in ``root`` compute only at the live positions."""
 
     def call(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if len(args) != 1 or args[0].shape[:-1] != padding.shape or not args[0].is_cpu:

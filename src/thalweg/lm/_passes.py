@@ -1,6 +1,6 @@
-"""Running a model's own forward pass with its costly parts swapped for lean ones.
+"""Running a model's own forward pass with its costly parts patched to use less memory.
 
-The swaps last for one call. The model keeps its classes, hooks and state dict.
+The patches last for one call. The model keeps its classes, hooks and state dict.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ IGNORED = -100
 
 @contextlib.contextmanager
 def patched(module: object, name: str, value: object) -> Iterator[None]:
-    """Give one object another value of an attribute or method, for a while."""
+    """Replace an attribute or method of one object for the duration of the context."""
     own = vars(module)
     before = {name: own[name]} if name in own else {}
     own[name] = value
@@ -30,7 +30,7 @@ def patched(module: object, name: str, value: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def host_checkpointing_off(model: nn.Module) -> Iterator[None]:
-    """Switch off Hugging Face's checkpointing, which would recompute on top of ours."""
+    """Turn off Hugging Face's gradient checkpointing, which would run on top of thalweg's."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():
             if vars(module).get("gradient_checkpointing"):
@@ -39,7 +39,7 @@ def host_checkpointing_off(model: nn.Module) -> Iterator[None]:
 
 
 def labelled_places(targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the places in flattened ``targets`` that hold a token, and the tokens, on the host."""
+    """Return the indices in flattened ``targets`` that hold a token, and the tokens, on the CPU."""
     flat = targets.cpu().flatten()
     places = (flat != IGNORED).nonzero()[:, 0]
     return places, flat[places]
@@ -61,8 +61,8 @@ def tiled_forward(
             raise RuntimeError("the head was not given one hidden state for each position")
         kept = hidden.flatten(0, 1).index_select(0, send(places, hidden.device))
         found.append(tiled_losses(kept, labels, head, transform, keep_logits))
-        # One position of logits for the model to finish with. It hangs on the losses, since
-        # DistributedDataParallel walks the output's graph to learn which parameters were used.
+        # The model gets one position of logits to finish its pass with. They depend on the losses,
+        # since DistributedDataParallel walks the output's graph to find the used parameters.
         return found[-1].sum().expand(1, 1, head.out_features).clone()
 
     with patched(head, "forward", score):

@@ -1,4 +1,4 @@
-"""Finding out, at a model's first use, which lean passes give its own results."""
+"""Checking, at a model's first use, which optimisations reproduce its own results."""
 
 import contextlib
 import functools
@@ -19,13 +19,13 @@ from thalweg.lm._passes import IGNORED, patched, tiled_forward
 from thalweg.lm._products import float32_compute
 
 _TOKENS = 8
-# An unlikely number of heads or experts, so that an input of this shape has a row a position.
+# No model is likely to have this many heads or experts, so the shape identifies per-token inputs.
 _PADDED_SHAPE = (2, 11)
 
 
 @dataclass(frozen=True)
 class Support:
-    """The lean passes that a model was seen to allow."""
+    """The optimisations that passed the check on a model."""
 
     float32: bool = True
     cacheless: bool = True
@@ -38,7 +38,7 @@ _KNOWN: "weakref.WeakKeyDictionary[nn.Module, tuple[object, Support]]" = weakref
 
 
 def support_of(model: Any) -> Support:
-    """Return what a model allows, and warn once of each pass that it must go without."""
+    """Return the optimisations that a model supports, and warn once about each that it lacks."""
     head, transform = model.get_output_embeddings(), LogitTransform.from_config(model.config)
     balanced = bool(getattr(model.config, "output_router_logits", False))
     key = (own_class(head), transform, balanced, next(model.parameters()).dtype)
@@ -64,14 +64,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def tolerance_for(model: Any, float32: bool) -> float:
-    """Return how far two passes may differ by rounding, as a share of the largest value."""
+    """Return how far two passes may differ by rounding, as a fraction of the largest value."""
     table = model.get_input_embeddings().weight
     narrow = table.element_size() < 4 and not (table.is_cpu and float32)
     return 3e-2 if narrow or torch.is_autocast_enabled(table.device.type) else 1e-3
 
 
 def _probe(model: Any, transform: LogitTransform, *, plain: bool) -> Support | None:
-    """Compare with the stock pass on a few tokens. None if the model's own loss is not finite."""
+    """Compare with the standard pass on a few tokens. Return None if its loss is not finite."""
     table = model.get_input_embeddings().weight
     ids = (torch.arange(_TOKENS, device=table.device)[None] * 7 + 5) % len(table)
 
@@ -94,7 +94,7 @@ def _probe(model: Any, transform: LogitTransform, *, plain: bool) -> Support | N
             head = model.get_output_embeddings()
             targets = nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED)
             ours = tiled_forward(model, head, transform, {"input_ids": ids}, targets).mean()
-            # A cap hardly shows on small logits, so large ones are sent through the model's end.
+            # Soft-capping hardly changes small logits, so the check also feeds in large ones.
             wide = torch.linspace(-100, 100, head.out_features).to(stock.logits)[None, None]
             with patched(head, "forward", lambda hidden: wide.clone()):
                 ends = model(input_ids=ids, use_cache=False, return_dict=True).logits
@@ -110,7 +110,7 @@ def _probe(model: Any, transform: LogitTransform, *, plain: bool) -> Support | N
 def _ignores_padding(
     model: Any, able: "weakref.WeakSet[nn.Module]", close: Callable[[Tensor, Tensor], bool]
 ) -> bool:
-    """Add the layers that take a row a position to ``able``; return whether they may skip some."""
+    """Add the per-token linear layers to ``able``, and return whether they may skip padding."""
     ids = torch.arange(math.prod(_PADDED_SHAPE)).view(_PADDED_SHAPE) * 7 + 5
     ids %= len(model.get_input_embeddings().weight)
     targets = ids.clone()
@@ -125,7 +125,7 @@ def _ignores_padding(
         return forward(*args, **kwargs)
 
     def last_states() -> Tensor:
-        # The head hands its input on, since these logits would be the step's largest tensor.
+        # The head returns its input, since these logits would be the step's largest tensor.
         with patched(model.get_output_embeddings(), "forward", lambda hidden: hidden):
             return model(input_ids=ids, use_cache=False, return_dict=True).logits
 
@@ -141,7 +141,7 @@ def _ignores_padding(
 
 
 def holds(check: Callable[[], bool]) -> bool:
-    """Run a check; a model that raises under a swap does not allow that swap."""
+    """Run a check. If the model raises under a patch, it does not support that patch."""
     try:
         return check()
     except torch.OutOfMemoryError:
@@ -153,11 +153,11 @@ def holds(check: Callable[[], bool]) -> bool:
 def _warn(name: str, support: Support) -> None:
     problems = []
     if not support.float32:
-        problems.append("cannot compute in float32 on 16-bit weights, so it uses its own type")
+        problems.append("cannot upcast its bf16 or fp16 weights, so it computes in their dtype")
     if not support.cacheless:
         problems.append(
-            "gives other logits without its key-value cache, so it runs its stock pass, which "
-            "stores every layer's activations and the full logits"
+            "gives other logits without its key-value cache, so it falls back to its standard "
+            "forward pass, which stores every layer's activations and the full logits"
         )
     elif not support.tiled:
         problems.append(

@@ -1,4 +1,4 @@
-"""Finding out whether a model's rows may be packed, and its layers given micro-batches."""
+"""Checking whether a model supports sequence packing and per-layer micro-batches."""
 
 import contextlib
 import weakref
@@ -21,13 +21,13 @@ _ROWS, _LENGTH, _PREFIX = 3, 13, 9
 
 @dataclass(frozen=True)
 class Batching:
-    """How a model was seen to take a batch with no change to its results.
+    """The ways of batching that were checked to leave a model's results unchanged.
 
     Attributes:
-        micro_batches: Whether its layers may take a few rows at a time.
-        longest_packed_row: Rows up to this length may be packed; 0 if none may.
-        whole: The arguments of its layers that have no axis of rows.
-        full_logits: Whether it needs its own loss, which forms all the logits.
+        micro_batches: Whether its layers may process a batch in micro-batches.
+        longest_packed_row: The longest sequence length that may be packed, or 0 if none may.
+        whole: The arguments of its layers that have no batch dimension.
+        full_logits: Whether it needs its own loss, which materialises all the logits.
     """
 
     micro_batches: bool = False
@@ -37,7 +37,7 @@ class Batching:
 
     @classmethod
     def expected(cls, model: Any) -> "Batching":
-        """Return the most that a model may allow, from its configuration alone."""
+        """Return the most that a model might support, judging only by its configuration."""
         return cls(True, longest_packed_row(model))
 
     def tokens(self, input_ids: Tensor, labels: Tensor, micro_batch_size: int) -> list[int]:
@@ -59,10 +59,11 @@ _KNOWN: "weakref.WeakKeyDictionary[nn.Module, tuple[object, Batching]]" = (
 
 
 def batching_of(model: Any) -> Batching:
-    """Return whether a ``transformers`` model takes packed rows and micro-batches.
+    """Return whether a ``transformers`` model supports sequence packing and micro-batches.
 
-    At first use, both are compared with the model's stock pass on a few tokens. State-space
-    layers, for one, carry a row over into the next, so their rows are padded and not packed.
+    At first use, both are compared with the model's standard forward pass on a few tokens.
+    State-space layers, for example, carry state from one sequence into the next, so their sequences
+    are padded and not packed.
     """
     support = support_of(model)
     if not support.tiled or find_layers(model) is None:
@@ -106,7 +107,7 @@ def _probe(model: Any, tolerance: float) -> Batching:
         other = ids.clone()
         other[0, _PREFIX:] = (other[0, _PREFIX:] + 1) % len(table)
         ours, changed = (_packed_states(model, rows, targets, splits) for rows in (ids, other))
-        # A leak can be small beside the rounding of a 16-bit pass, but not beside this.
+        # bf16 or fp16 rounding can hide a leak between rows, so changing one row is tested too.
         later = slice(_LENGTH - _PREFIX, None)
         return close(ours) and close(changed[later], ours[later], tolerance / 10)
 

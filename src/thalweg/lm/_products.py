@@ -1,4 +1,4 @@
-"""Matrix products on a CPU: float32 arithmetic on 16-bit weights, through the faster library."""
+"""Matrix products on a CPU: float32 arithmetic on bf16 or fp16 weights, by MKL or oneDNN."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from thalweg._torch import attach_grad, cpu_has_bf16_products, onednn_linear, placeholder
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
-# How much of a 16-bit matrix exists in float32 at once: these elements, or these rows if more.
+# This many elements of a bf16 or fp16 matrix are upcast at once, or this many rows if that is more.
 _UPCAST_ELEMENTS, _UPCAST_ROWS = 2**20, 512
 # Below this many multiplications, oneDNN's set-up costs more than it gains.
 _ONEDNN_LEAST = 2**24
@@ -51,14 +51,15 @@ def prefers_onednn() -> bool:
 
 
 if prefers_onednn() or cpu_has_bf16_products():
-    # oneDNN keeps the kernels of 1,024 shapes, most of a megabyte each, and every new row length
-    # brings a dozen shapes. These variables are the only dial, and are read at its first use.
+    # oneDNN caches the kernels of 1,024 shapes, at almost a megabyte each, and every new sequence
+    # length adds a dozen shapes. These variables are the only control, and are read at its first
+    # use.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "32")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "32")
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """Return ``left @ right.T`` in ``left``'s type, for matrices that autograd does not track."""
+    """Return ``left @ right.T`` in ``left``'s dtype, for matrices that autograd does not track."""
     if right.dtype != left.dtype:
         rows = max(_UPCAST_ROWS, _UPCAST_ELEMENTS // max(1, right.shape[1]))
         if len(right) <= rows:
@@ -74,7 +75,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def add_product_(out: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add :func:`product` to ``out``, with no matrix in between where the library can."""
+    """Add :func:`product` to ``out``, with no temporary matrix if the library allows."""
     if out.dtype == left.dtype == right.dtype and not _suits_onednn(left, len(right)):
         out.addmm_(left, right.T)
     else:
@@ -145,18 +146,19 @@ class _Float32Compute(TorchFunctionMode):
             return func(*args, **kwargs)
         if func is functional.linear and not kwargs and _takes_over(args[0], args[1]):
             return _linear(*args)
-        # GPT-2 and its kin keep their matrices transposed, and call addmm.
+        # GPT-2 and similar models store their matrices transposed, and call addmm.
         if func is torch.addmm and not kwargs and _takes_over(args[1], args[2].T):
             return _linear(args[1], args[2].T, args[0])
         return func(*map(_upcast, args), **{key: _upcast(value) for key, value in kwargs.items()})
 
 
 def float32_compute(model: torch.nn.Module) -> contextlib.AbstractContextManager[Any]:
-    """Return a context in which a model on a CPU computes in float32, whatever it stores.
+    """Return a context in which a model on a CPU computes in float32, whatever its dtype.
 
-    Weights in bfloat16 or float16 stay as they are, and are upcast one matrix at a time: many
-    CPUs have no fast 16-bit product. :func:`causal_lm_loss` does this by itself; use it for other
-    calls, such as ``generate``. It does nothing on other devices or under autocast.
+    Weights stay stored in bfloat16 or float16, and are upcast one matrix at a time, because many
+    CPUs have no fast matrix product in those dtypes. :func:`causal_lm_loss` does this
+    automatically. Use it for other calls, such as ``generate``. It does nothing on other devices or
+    under autocast.
 
     Example:
         >>> layer = torch.nn.Linear(4, 2, dtype=torch.bfloat16)

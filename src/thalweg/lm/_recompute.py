@@ -1,9 +1,9 @@
 """Gradient checkpointing, a layer at a time over all micro-batches.
 
-The model runs once on the whole batch, and each recomputed layer splits its input. Autograd then
-sums a weight's gradient over the micro-batches before it hands that on, so backward holds one
-layer's gradient and one micro-batch's activations. A layer's weights are needed in one stretch of
-the forward pass and in one of the backward pass.
+The model runs once on the whole batch, and each checkpointed layer splits its input. Autograd then
+sums a weight's gradient over the micro-batches before it passes that on, so the backward pass holds
+one layer's gradient and one micro-batch's activations. A layer's weights are needed in only one
+interval of the forward pass and one of the backward pass.
 """
 
 import contextlib
@@ -30,9 +30,10 @@ def by_place_and_name(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Argument
 
 @dataclass(frozen=True)
 class MicroBatches:
-    """How a layer's arguments split: by these numbers of rows, or of tokens in a pack.
+    """How a layer's arguments are split: ``sizes`` counts rows, or tokens if they are packed.
 
-    ``whole`` has the places and names of arguments that have no axis of rows, whatever their shape.
+    ``whole`` holds the positions and names of the arguments that have no batch dimension, whatever
+    their shape.
     """
 
     sizes: list[int]
@@ -72,7 +73,7 @@ class MicroBatches:
 
 
 class _Replay:
-    """The context of a recomputation, which is entered once for each backward pass."""
+    """The context in which a checkpointed layer reruns. It is entered once per backward pass."""
 
     def __init__(self, swaps: Callable[[], Context], args: list[Any]) -> None:
         self._swaps, self._stack = swaps, contextlib.ExitStack()
@@ -100,11 +101,11 @@ def recomputing(
     pieces: MicroBatches | None,
     switch: Callable[[int], Context],
 ) -> Iterator[None]:
-    """Recompute all layers but the top ``keep_layers`` in backward.
+    """Apply gradient checkpointing to all layers but the top ``keep_layers``.
 
     Args:
         model: Its layers are those of its largest ``nn.ModuleList``.
-        keep_layers: These take the whole batch at once, and keep their activations.
+        keep_layers: How many top layers take the whole batch at once and keep their activations.
         swaps: Gives the context in which a layer is recomputed, for a micro-batch or for all.
         pieces: The micro-batches, if there are several.
         switch: Gives the context in which a micro-batch first runs.

@@ -1,4 +1,4 @@
-"""An exact and a compressed backward pass, side by side."""
+"""Comparing a compressed backward pass with an exact one."""
 
 import contextlib
 import statistics
@@ -26,12 +26,13 @@ class Audit:
     Attributes:
         cosines: For each trained layer by name, in the model's order, the cosine between its
             weight's compressed gradient and the exact one. 1 is exact, and 0 is noise.
-        ranks: As :meth:`Instant.ranks`, for the bases that were used.
-        exact_bytes: What the exact pass saved for backward, without the parameters.
-        compressed_bytes: What the compressed pass saved.
+        ranks: The ranks of the bases that were used, as in :meth:`Instant.ranks`.
+        exact_bytes: The bytes that the exact pass saved for backward, excluding parameters.
+        compressed_bytes: The bytes that the compressed pass saved for backward.
         exact_seconds: The time of one exact backward pass.
         compressed_seconds: The time of one compressed backward pass.
-        in_sample: Whether the bases were fitted on this same batch, which flatters them.
+        in_sample: Whether the bases were fitted on this same batch, which makes the cosines
+            optimistic.
     """
 
     cosines: dict[str, float]
@@ -54,8 +55,8 @@ class Audit:
         costs.append(
             ("backward", f"{self.exact_seconds:.3f} s", f"{self.compressed_seconds:.3f} s")
         )
-        flattered = "\nThe bases were fitted on this very batch, so training will do worse."
-        return f"{columns(rows)}\n\n{columns(costs)}{flattered * self.in_sample}"
+        caveat = "\nThe bases were fitted on this same batch, so training will do worse."
+        return f"{columns(rows)}\n\n{columns(costs)}{caveat if self.in_sample else ''}"
 
 
 @dataclass(frozen=True)
@@ -80,17 +81,17 @@ def measure(exact: Pass, compressed: Pass, ranks: dict[str, Any], *, in_sample: 
 
 def _unit(gradient: Tensor) -> Tensor:
     flat = gradient.flatten().to(torch.promote_types(gradient.dtype, torch.float32))
-    # By its largest entry first, or the squares of a faint gradient would underflow.
+    # Dividing by the largest entry first keeps the squares of a tiny gradient from underflowing.
     flat = flat / flat.abs().max().clamp(min=torch.finfo(flat.dtype).tiny)
     return flat / flat.square().sum().sqrt().clamp(min=1)
 
 
 @contextlib.contextmanager
 def untouched(model: nn.Module) -> Iterator[Callable[..., Pass]]:
-    """Yield a function that does a pass, each from the same buffers and the same random state."""
+    """Yield a function that runs a pass, always from the same buffers and random state."""
     layers = {name: module for name, module in model.named_modules() if _is_layer(module)}
     weights = {name: module.get_parameter("weight") for name, module in layers.items()}
-    # A lean loss would hand these gradients to their optimizer, which would then apply them.
+    # causal_lm_loss would pass these gradients to their optimizer, which would then apply them.
     wanted = set(weights.values())
     deferred = [p for p in model.parameters() if p.requires_grad and sink_of(p) and p not in wanted]
     buffers, device = {b: b.clone() for b in model.buffers()}, next(model.parameters()).device
@@ -128,7 +129,7 @@ def _is_layer(module: nn.Module) -> bool:
 
 
 def _gradients(loss: Tensor, parameters: list[Any]) -> dict[Tensor, Any]:
-    """Return the gradients, past ``.grad`` and the hooks on it where that can be done."""
+    """Return the gradients, bypassing ``.grad`` and its hooks where possible."""
     if not _is_reentrant(loss):
         found = torch.autograd.grad(loss, parameters, allow_unused=True)
         return dict(zip(parameters, found, strict=True))

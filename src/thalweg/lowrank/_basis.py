@@ -1,4 +1,4 @@
-"""The few directions that hold most of a Gram matrix."""
+"""Fitting a low-rank basis to the leading eigenvectors of a Gram matrix."""
 
 import torch
 from torch import Tensor
@@ -9,8 +9,9 @@ _DENSE_UP_TO, _FIRST_BLOCK, _ROUNDS = 512, 48, 4
 def fit_basis(gram: Tensor, energy: float, oversample: int) -> Tensor | None:
     """Return the leading eigenvectors as rows, or None if the matrix is zero.
 
-    With ``e(r)`` the share of the squared eigenvalues in the first ``r``, it takes ``oversample``
-    more than reach ``energy``, and divides them by ``sqrt(e(r))``.
+    Let ``e(r)`` be the fraction of the squared eigenvalues in the first ``r``. The rank is the
+    smallest ``r`` with ``e(r) >= energy``, plus ``oversample``. The vectors are divided by
+    ``sqrt(e(rank))``.
 
     Example:
         >>> fit_basis(torch.diag(torch.tensor([1.0, 3.0, 0.0])), 0.8, 0).abs().round(decimals=2)
@@ -33,7 +34,7 @@ def fit_basis(gram: Tensor, energy: float, oversample: int) -> Tensor | None:
 
 
 def _leading(matrix: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Return about the ``count`` largest eigenpairs, rising, by subspace iteration."""
+    """Return approximately the ``count`` largest eigenpairs, ascending, by subspace iteration."""
     span = torch.randn(len(matrix), count, generator=torch.Generator().manual_seed(0)).to(matrix)
     for _ in range(_ROUNDS):
         span = torch.linalg.qr(matrix @ span).Q

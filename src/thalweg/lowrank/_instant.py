@@ -41,15 +41,19 @@ def instant(
     :meth:`Instant.audit` first.
 
     Args:
-        model: Its ``nn.Linear``, ``nn.Conv2d`` and transformers' ``Conv1D`` are converted. They
-            run exactly in eval mode, without gradients, and on 2-D inputs. A copy is plain.
-        energy: The share of the squared eigenvalues that a basis must reach. 1 compresses nothing.
-        oversample: The directions that it takes beyond that.
-        every: The optimizer steps from one calibration to the next.
-        calibration_steps: The steps that one lasts. They train, with exact input gradients.
-        max_ratio: A tensor whose rank is over this share of its axis runs exactly.
-        exact_input: Never use ``Q``. It is slower, and errors do not add up.
-        exclude: Regular expressions; a layer whose name has a match stays exact.
+        model: Its ``nn.Linear``, ``nn.Conv2d`` and transformers' ``Conv1D`` layers are converted.
+            They stay exact in eval mode, without gradients, and on 2-D inputs. A copy of the model
+            has plain layers.
+        energy: The fraction of the squared eigenvalues that a basis must capture. 1 compresses
+            nothing.
+        oversample: How many extra directions each basis keeps beyond that.
+        every: The number of optimizer steps from one calibration to the next.
+        calibration_steps: How many steps a calibration lasts. They train, with exact input
+            gradients.
+        max_ratio: A tensor is not compressed if its rank exceeds this fraction of its axis.
+        exact_input: Keep input gradients exact by never using ``Q``. It is slower, but errors do
+            not add up over layers.
+        exclude: Regular expressions. A layer whose name matches one stays exact.
 
     Raises:
         ValueError: If an option is out of range, nothing can be converted, or something already is.
@@ -78,7 +82,7 @@ class Instant:
     """The handle that :func:`instant` returns. The model keeps it alive.
 
     Attributes:
-        skipped: Why each other linear layer or convolution stays exact, by name.
+        skipped: For each linear layer or convolution that stays exact, its name and the reason.
     """
 
     def __init__(
@@ -90,7 +94,7 @@ class Instant:
         timing: tuple[int, int],
         phase: Phase,
     ) -> None:
-        # Weakly, so that the weights are freed as soon as the model is dropped.
+        # The references are weak, so that the weights are freed as soon as the model is dropped.
         self._model, self._modules = weakref.ref(model), weakref.WeakValueDictionary(chosen)
         self.skipped = skipped
         self._rule, (self._every, self._window), self._phase = rule, timing, phase
@@ -106,15 +110,16 @@ class Instant:
     def audit(
         self, closure: Callable[[], Tensor], *, calibration: Callable[[], Tensor] | None = None
     ) -> Audit:
-        """Set a compressed backward pass against an exact one, and change nothing.
+        """Compare a compressed backward pass with an exact one, without side effects.
 
         Gradients, buffers, the random state and the calibration are left as they were. It needs
-        room for two sets of gradients.
+        memory for two sets of gradients.
 
         Args:
             closure: Returns the loss on a batch, in training mode, without calling backward.
-            calibration: The same on another batch, at least as long. Before the first calibration
-                is over, the bases are fitted on it; or else on ``closure``'s, which flatters them.
+            calibration: The same for another batch, whose sequences are at least as long. Until the
+                first calibration is over, the bases are fitted on this batch. Without it they are
+                fitted on ``closure``'s batch, which makes the result optimistic.
 
         Raises:
             ValueError: If the closure reaches no converted layer in training mode.
@@ -139,7 +144,7 @@ class Instant:
             phase.bypassed, (phase.used, phase.passed_over, phase.compressed) = False, flags
 
     def step(self) -> None:
-        """Count a step, in a loop without a torch optimizer. With one, that counts by itself."""
+        """Count a step. Call it only in a loop without a torch optimizer, whose steps count."""
         if self._steps % self._every == self._window - 1:
             self._refit()
             self._warn_of_depth()
@@ -155,8 +160,8 @@ class Instant:
     def _why_nothing_is_compressed(self) -> str:
         if ranks := [side.rank for side in self._sides() if side.rank is not None]:
             cause = (
-                f"even the least rank, {min(ranks)}, is over max_ratio={self._rule.max_ratio:g} of "
-                "its axis. Use longer sequences or wider layers, lower energy or oversample"
+                f"even the lowest rank, {min(ranks)}, is over max_ratio={self._rule.max_ratio:g} "
+                "of its axis. Use longer sequences or wider layers, lower energy or oversample"
             )
         else:
             cause = (
@@ -165,14 +170,14 @@ class Instant:
         return f"instant compresses nothing in this model: {cause}, or train without it."
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy of the clock, the bases and any sums. Each rank has its own."""
+        """Return a copy of the step count, the bases and any Gram sums. Each rank has its own."""
         places = {side: place for place, side in enumerate(self._sides())}
         layers = {name: [places[one.x], places[one.g]] for name, one in self._layers.items()}
         found = {"version": VERSION, "steps": self._steps, "layers": layers}
         return found | {"sides": [side.state() for side in places]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Carry on from a state of the same layers."""
+        """Load a :meth:`state_dict` that was saved with the same layers."""
         check_version(state.get("version"), VERSION)
         if odd := sorted(set(state["layers"]) ^ set(self._layers)):
             raise InputError(f"The state is of other layers: only one of the two has {odd[0]!r}.")
@@ -185,7 +190,7 @@ class Instant:
         self._phase.calibrating = self._steps % self._every < self._window
 
     def remove(self) -> None:
-        """Give every layer its own class back."""
+        """Undo the conversion, restoring every layer's original class."""
         _LIVE.discard(self)
         for name, module in self._modules.items():
             del vars(module)[STATE]
@@ -217,7 +222,7 @@ class Instant:
             )
 
     def _hear(self, optimizer: Any) -> None:
-        # Once for each forward pass, since a wrapper and the optimizer inside it both report.
+        # This counts once per forward pass, since a wrapper and its inner optimizer both report.
         if self._phase.used or self._phase.passed_over:
             owners = self._model() or nn.ModuleList(self._modules.values())
             first = next((p for p in owners.parameters() if p.requires_grad), None)

@@ -1,4 +1,4 @@
-"""A converted layer: which modules qualify, and what one does in a call."""
+"""A layer that INSTANT has converted: which modules qualify, and their forward pass."""
 
 import functools
 import weakref
@@ -18,7 +18,7 @@ _NARROWEST = 32
 
 @dataclass
 class Phase:
-    """What all the layers of one model are doing now."""
+    """The mode and flags that all converted layers of one model share."""
 
     exact_input: bool
     calibrating: bool = True
@@ -42,7 +42,7 @@ def kind_of(module: nn.Module) -> type | None:
 
 
 def objection(module: Any, kind: Any) -> str | None:
-    """Return why a candidate must stay exact, if it must."""
+    """Return why a candidate layer must stay exact, or None if it can be converted."""
     methods = [name for name in FORWARD_METHODS if hasattr(kind, name)]
     if any(
         name in vars(module) or getattr(type(module), name) is not getattr(kind, name)
@@ -70,7 +70,7 @@ def _padding(conv: Any) -> tuple[int, ...] | None:
 
 
 class Layer:
-    """The two sides of a module, which it converts in place."""
+    """Converts a module in place, and holds the bases of its input and its output's gradient."""
 
     def __init__(self, module: Any, kind: type, rule: Rule, phase: Phase) -> None:
         self.phase, self.passes_on = phase, False
@@ -82,7 +82,7 @@ class Layer:
         vars(module)[STATE], module.__class__ = self, _converted(self.plain)
 
     def takes(self, module: Any, x: Tensor) -> bool:
-        """Whether a call is one to compress."""
+        """Whether this call should be compressed."""
         shaped = x.ndim == 4 if self._padding is not None else x.ndim > 2 and not x.is_nested
         learns = torch.is_grad_enabled() and (x.requires_grad or module.weight.requires_grad)
         on = module.training and not self.phase.bypassed and self.x.rule.energy < 1
@@ -160,7 +160,7 @@ def _converted(plain: Any) -> type:
         return layer(self, input) if layer.takes(self, input) else plain.forward(self, input)
 
     def as_plain(self: Any, protocol: int) -> tuple[Any, ...]:
-        # A copy has no clock, and a pickle should load without thalweg.
+        # A copy has no handle to count its steps, and a pickle should load without thalweg.
         state = {name: value for name, value in self.__getstate__().items() if name != STATE}
         return object.__new__, (plain,), state
 

@@ -1,4 +1,4 @@
-"""What autograd saves for backward, in 8 bits."""
+"""Activation compression: storing the tensors that autograd saves for backward as int8."""
 
 import contextlib
 import contextvars
@@ -19,7 +19,7 @@ _SMALLEST, _LEVELS, _MASKED = 65_536, 127, -50.0
 # Their outputs are exponentiated, so an error on the scale of the row's largest would ruin them.
 _FRAGILE = "LogSoftmaxBackward"
 
-# While a pass is measured: where to note each storage's bytes, and whether packing is on.
+# While a pass is measured, this holds each storage's size in bytes, and whether packing is on.
 _METER: contextvars.ContextVar[tuple[dict[Any, int], bool] | None]
 _METER = contextvars.ContextVar("meter", default=None)
 
@@ -46,11 +46,11 @@ class _Saved:
 
 @contextlib.contextmanager
 def pack_saved(model: nn.Module) -> Iterator[None]:
-    """Keep what autograd saves inside this context as int8, with one scale for each row.
+    """Store the activations saved for backward in this context as int8, with a scale per row.
 
-    The forward pass is exact, and backward may run outside. The model's parameters and buffers,
-    tensors under 65,536 elements, masks and log-softmax outputs stay as they are. It is for eager
-    mode: a compiled graph unpacks everything at once.
+    The forward pass is exact, and the backward pass may run outside the context. The model's
+    parameters and buffers, tensors under 65,536 elements, masks and log-softmax outputs are not
+    compressed. Use it in eager mode, since a compiled graph unpacks everything at once.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(256, 256), nn.GELU())
@@ -112,7 +112,7 @@ def _packed(tensor: Tensor) -> _Saved:
         return _kept(tensor)
     values = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
     largest = torch.maximum(values.amax(-1, keepdim=True), -values.amin(-1, keepdim=True))
-    # A row that is not finite gets such a scale, and so still shows in the gradient.
+    # A row that is not finite gets a scale that is not finite, and so still shows in the gradient.
     scales = (largest / _LEVELS).clamp_(min=torch.finfo(values.dtype).tiny)
     return _Saved((values / scales).round_().to(torch.int8), scales, tensor.dtype, 0)
 
@@ -130,6 +130,6 @@ def _suits(tensor: Tensor) -> bool:
     node = base_of(tensor).grad_fn
     if node is None or node.name().startswith(_FRAGILE):
         return node is None
-    # Autocast's copy of a parameter.
+    # This detects autocast's copy of a parameter, which stays exact.
     source = node.next_functions[0][0] if node.name() == "ToCopyBackward0" else None
     return not isinstance(getattr(source, "variable", None), nn.Parameter)

@@ -1,7 +1,8 @@
 """A linear layer and a convolution whose backward passes work in low rank.
 
-``P`` is the input's basis and ``Q`` that of the output's gradient; None means exact. ``kept`` is
-what backward has of the input: ``P x``, all of it, or None if the weight is frozen.
+``P`` is the basis of the input, and ``Q`` is the basis of the output's gradient. None means exact.
+``kept`` is what the backward pass has of the input: ``P x``, all of ``x``, or None if the weight is
+frozen.
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ from thalweg.lowrank._side import Basis
 
 
 class Recipe(NamedTuple):
-    """The bases of one call, and who wants to see the output's gradient."""
+    """The bases of one call, and an optional callback that observes the output's gradient."""
 
     p: Basis | None
     q: Basis | None

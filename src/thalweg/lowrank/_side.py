@@ -1,4 +1,4 @@
-"""One tensor of a layer, its input or its output's gradient: what is known of it, and its basis."""
+"""The Gram statistics and the basis of one tensor: a layer's input or its output's gradient."""
 
 import weakref
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Side:
 
     @property
     def rank(self) -> int | None:
-        """The basis's rows; None if there is none."""
+        """The number of rows in the basis, or None if there is no basis."""
         return None if self.rows is None else len(self.rows)
 
     @torch.no_grad()
@@ -82,19 +82,19 @@ class Side:
         return Basis(self._cast[:, :size], bool(self.tokens))
 
     def recall(self, source: Tensor) -> Tensor | None:
-        """Return what was made of this very tensor for another layer, such as for q before k."""
+        """Return this tensor's projection if another layer cached it, as q_proj does for k_proj."""
         if torch.compiler.is_compiling() or self._last is None:
             return None
         reference, version, made = self._last
         return made if reference() is source and version == version_of(source) else None
 
     def remember(self, source: Tensor, made: Tensor) -> None:
-        """Keep what was made of a tensor for as long as that tensor lives."""
+        """Cache a tensor's projection for as long as that tensor lives."""
         if not torch.compiler.is_compiling():
             self._last = (weakref.ref(source, self.forget), version_of(source), made)
 
     def forget(self, reference: object = None) -> None:
-        """Drop what was remembered, or only what was remembered under this weak reference."""
+        """Clear the cache. With a weak reference, clear it only if it belongs to that one."""
         if self._last is not None and (reference is None or reference is self._last[0]):
             self._last = None
 
@@ -103,7 +103,7 @@ class Side:
         return _copied({name: getattr(self, name) for name in ("tokens", "fitted", "rows", "sums")})
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Take on a copy of a :meth:`state`."""
+        """Load a copy of a :meth:`state`."""
         for name, value in _copied(state).items():
             setattr(self, name, value)
         self._cast = self._last = None

@@ -1,4 +1,4 @@
-"""Points in bounded memory, and the error of their mean by the method of batch means."""
+"""A history of iterates in bounded memory, and the error of their mean by batch means."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -34,8 +34,9 @@ class History:
     def settled(self, reduce: Callable[[Tensor], Tensor]) -> "History":
         """Return the history without its transient, as seen in ``reduce`` of the stacked sums.
 
-        The marginal standard error rule (White, 1997) finds where the transient sinks into the
-        points' noise. Their mean is far more precise than that, so as much again is left out.
+        The marginal standard error rule (White, 1997) finds where the transient falls below the
+        points' noise. Their mean is far more precise than one point, so twice that many are left
+        out.
         """
         count = len(self.sums)
         if count < BLOCKS:
@@ -73,7 +74,7 @@ def _quantile(tail: float, freedom: int) -> float:
 
 
 def half_width(means: Tensor, level: float) -> Tensor:
-    """Return that of the t interval for the mean of some blocks' means."""
+    """Return the half-width of the t confidence interval for the mean of these block means."""
     return _quantile((1 - level) / 2, len(means) - 1) * means.std(0) / len(means) ** 0.5
 
 

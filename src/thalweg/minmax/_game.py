@@ -1,4 +1,4 @@
-"""From a loss over named tensors to an operator on a stack of flat points."""
+"""Turning a loss over named tensors into an operator on a stack of flat points."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +20,7 @@ class Game:
 
     Attributes:
         start: The given tensors as one point.
-        layout: Each one's name, shape and whether it ascends.
+        layout: Each tensor's name and shape, and whether it is maximized.
     """
 
     def __init__(self, loss: Loss, params: Mapping[str, Tensor], maximize: Iterable[str]) -> None:
@@ -44,7 +44,7 @@ class Game:
         return self._gradients(points, rows) * self._signs
 
     def try_out(self, length: int) -> None:
-        """Call the loss once, and refuse one that is not a mean over independent samples."""
+        """Call the loss once, and raise unless it is a mean over independent samples."""
         hook = nn.modules.module.register_module_forward_pre_hook(_refuse_batch_statistics)
         point = self.start.clone().requires_grad_()
         with hook, torch.enable_grad(), borrowed(point.device):
@@ -62,7 +62,7 @@ class Game:
             )
 
     def traced(self, levels: int, n: int, lengths: Iterable[int]) -> Operator:
-        """Return the operator as one recording for each batch length; untraced if that fails."""
+        """Return the operator traced once per batch size, or untraced if tracing fails."""
         try:
             with borrowed(self.start.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -90,7 +90,7 @@ class Game:
         graph.recompile()
         traced = torch.jit.trace(graph.eval(), (points, rows), check_trace=False)
         recording = torch.jit.freeze(traced, optimize_numerics=False).forward
-        # What leaves torch, such as idx.numpy(), is recorded as a constant, and without an error.
+        # A value that leaves torch, such as idx.numpy(), is silently traced as a constant.
         reseed(device, 0)
         moved, others = points + 0.01 * torch.rand_like(points), torch.randint_like(rows, n)
         found = []

@@ -1,4 +1,4 @@
-"""Randomness inside an operator, which follows the seed and disturbs no one else."""
+"""Seeding the random numbers inside an operator without changing the caller's random state."""
 
 import contextlib
 from typing import Any

@@ -16,12 +16,13 @@ from thalweg.minmax._game import Game, Loss, Operator
 from thalweg.minmax._random import borrowed, reseed
 
 VERSION = 2
-# The chains have parted if the operator is this many times larger at their extrapolation than at
-# the first chain, and by as much not affine between them.
+# The chains have diverged from each other if the operator's norm at their extrapolation, and its
+# deviation from affine between them, are both this many times its norm at the first chain.
 _PARTED = 3
 _APART = (
-    "The chains have parted, so they cannot be extrapolated: the problem has several roots, or the "
-    "longest step is unstable. Lower lr, or start from the first chain's result."
+    "The chains have diverged from each other, so they cannot be extrapolated: the problem has "
+    "several roots, or the largest step size is unstable. Lower lr, or start from the first "
+    "chain's result."
 )
 _WEIGHTS = {1: (1.0,), 2: (2.0, -1.0), 3: (3.0, -3.0, 1.0)}
 
@@ -39,7 +40,7 @@ class _Settings:
 
 @dataclass(frozen=True)
 class _Progress:
-    """All that an epoch changes. It is replaced whole, so a failed epoch leaves nothing behind.
+    """The state that an epoch changes. It is replaced whole, so a failed epoch changes nothing.
 
     With a given burn-in, ``totals`` sums the chains after it, and ``history`` has their
     extrapolation. With an automatic one, ``history`` has all chains from the start.
@@ -67,7 +68,7 @@ def extrapolate(points: Tensor) -> Tensor:
 
 
 class ReshuffleRomberg:
-    """Finds a root of ``mean_i F_i(x)`` with constant steps, and cancels the steps' bias.
+    """Finds a root of ``mean_i F_i(x)`` with constant step sizes, and cancels their bias.
 
     Chain j takes the steps ``x -= j * lr * mean_{i in batch} F_i(x)``. All chains see the same
     order, drawn anew each epoch. The estimate weighs the means of their epochs' end points by
@@ -77,16 +78,17 @@ class ReshuffleRomberg:
     Args:
         operator: Given all chains, (levels, d), and a batch's sample indices, it returns the
             batch's mean of F for each chain, in the same shape.
-        x0: The start, (d,), in float32 or float64. It is not modified.
+        x0: The starting point, (d,), in float32 or float64. It is not modified.
         n: The number of samples.
-        lr: The shortest chain's step.
-        batch_size: The samples of a step. An epoch's short last batch weighs less, in proportion.
+        lr: The learning rate of the first chain. Chain j uses ``j * lr``.
+        batch_size: The number of samples per step. An epoch's short last batch gets a
+            proportionally smaller weight.
         levels: The number of chains: 1, 2 or 3.
         order: ``"reshuffle"``, or for comparison ``"iid"``, which draws with replacement.
-        burn_in: The epochs that are not averaged. ``"auto"`` finds where the chains have settled,
-            anew for each result.
+        burn_in: The number of initial epochs that are not averaged. ``"auto"`` detects where the
+            chains become stationary, anew for each result.
         noise: The paper's smoothing noise, which only its proof needs.
-        seed: Decides the order, the noise, and torch's random numbers inside the operator.
+        seed: The seed of the order, the noise, and torch's random numbers inside the operator.
 
     Raises:
         ValueError: If an option is out of range.
@@ -157,18 +159,19 @@ class ReshuffleRomberg:
 
         Args:
             loss: Given one chain's tensors and a batch's indices, it returns the batch's mean.
-            params: The start, which is not modified.
+            params: The starting tensors, by name. They are not modified.
             n: The number of samples.
-            maximize: The names of the tensors that ascend.
-            trace: Record the gradient once and replay it, which is several times as fast on small
-                problems, and freezes Python's control flow. If that fails, it warns and goes on.
-            lr: As for the class; so are the following.
-            batch_size: The samples of a step.
+            maximize: The names of the tensors to maximize over. The others are minimized over.
+            trace: Trace the gradient once and replay it, which is several times as fast on small
+                problems, and freezes Python's control flow. If tracing fails, it warns and runs
+                untraced.
+            lr: The learning rate of the first chain. This and the following are as for the class.
+            batch_size: The number of samples per step.
             levels: The number of chains.
             order: ``"reshuffle"`` or ``"iid"``.
-            burn_in: The epochs that are not averaged.
+            burn_in: The number of initial epochs that are not averaged.
             noise: The paper's smoothing noise.
-            seed: Decides all randomness. That in the loss is the same for all chains.
+            seed: The seed of all randomness. The loss gets the same random numbers in all chains.
 
         Raises:
             ValueError: If ``maximize`` has an unknown name, or the loss is not a scalar, ignores
@@ -186,12 +189,12 @@ class ReshuffleRomberg:
 
     @property
     def epoch(self) -> int:
-        """The epochs that are complete."""
+        """The number of completed epochs."""
         return self._now.epoch
 
     @property
     def burn_in(self) -> int:
-        """The complete epochs that are not averaged."""
+        """The number of completed epochs that are not averaged."""
         return self.epoch - self._average().epochs
 
     @property
@@ -213,11 +216,12 @@ class ReshuffleRomberg:
         return self
 
     def estimate(self, *, average: bool = True) -> Any:
-        """Return the extrapolated means; the last points without ``average``, or in the burn-in.
+        """Return the extrapolation of the chains' means.
 
-        It warns if the averaged epochs still drift. If the chains have parted, as into the basins
-        of two roots, it warns and returns the first chain's result. That check takes two passes
-        over the data.
+        With ``average=False``, or during the burn-in, their last points are used instead. It warns
+        if the averaged epochs still drift. If the chains have diverged from each other, such as
+        into the basins of two roots, it warns and returns the first chain's result. That check
+        takes two passes over the data.
         """
         found = self._average()
         points = found.means if average else _wide(self._now.chains)
@@ -231,18 +235,19 @@ class ReshuffleRomberg:
         return self._result(extrapolate(points))
 
     def interval(self, level: float = 0.95, *, bias: bool = True) -> tuple[Any, Any]:
-        """Return each coordinate's low and high bound, from the means of 16 blocks of epochs.
+        """Return each coordinate's confidence interval, from the means of 16 blocks of epochs.
 
-        It is about the error of optimisation on this data set, and not about that of sampling.
+        It covers the optimisation error on this data set, and not the sampling error of the data.
 
         Args:
             level: The confidence, for each coordinate alone.
-            bias: Widen it by what the last chain changed in the estimate. Without that it covers
-                the chains' limit, which is not the root.
+            bias: Widen the interval by how much the last chain changed the estimate. Without that,
+                it covers the chains' limit, which is not the root.
 
         Raises:
-            RuntimeError: If fewer than 16 epochs are averaged, or the chains have parted.
-            ValueError: If ``bias`` is asked of a single chain.
+            RuntimeError: If fewer than 16 epochs are averaged, or the chains have diverged from
+                each other.
+            ValueError: If ``bias`` is true with a single chain.
         """
         check_number("level", level, positive=True)
         if level >= 1:
@@ -269,7 +274,7 @@ class ReshuffleRomberg:
         return {"version": VERSION, "settings": self._identity()} | now
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Carry on from a state, with its seed, exactly as if the solver had never stopped.
+        """Load a state and its seed, and continue exactly as if the solver had never stopped.
 
         Under ``burn_in="auto"``, the state's burn-in is taken over too.
 

@@ -1,4 +1,4 @@
-"""From losses to their Jacobian, and from the update to ``.grad``."""
+"""Computing the Jacobian of several losses, and writing the combined update to ``.grad``."""
 
 import functools
 import numbers
@@ -32,17 +32,18 @@ def backward(
 ) -> Tensor:
     """Add the update of :class:`Harmonic` to ``.grad``, in place of ``sum(losses).backward()``.
 
-    It takes one backward pass a loss. The update is the gradient of no fixed loss, so do not hand
-    it to a line search or to L-BFGS. Calls for micro-batches add up updates, which may raise a
-    loss of the whole batch: make one call, with ``micro_batches=True``.
+    It runs one backward pass per loss. The update is not the gradient of any fixed loss, so do not
+    use it with a line search or L-BFGS. Calling it once per micro-batch sums the updates, which may
+    raise a loss of the whole batch. For gradient accumulation, make one call with
+    ``micro_batches=True``.
 
     Args:
         losses: Scalars, or a 1-D tensor. A constant is a loss whose gradient is 0.
-        params: Frozen ones are skipped, and one that no loss reaches keeps its ``.grad``.
+        params: The parameters. Frozen ones are skipped, and an unused one keeps its ``.grad``.
         max_rays: As in :class:`Harmonic`.
         retain_graph: Keep the graph for another pass.
-        process_group: The ranks whose Jacobians are averaged first, since these passes go around
-            DistributedDataParallel's hooks. None is the default group, if there is one.
+        process_group: The ranks whose Jacobians are averaged first, since these passes bypass
+            DistributedDataParallel's hooks. None means the default group, if there is one.
         micro_batches: ``losses`` yields the losses of each micro-batch, and their Jacobians are
             summed. From a generator, only one micro-batch's graph exists at a time.
 
@@ -81,7 +82,7 @@ def backward(
     if not weights.any() and jacobian.any():
         warnings.warn(
             "The update is 0, since no direction lowers one loss without raising another. If the "
-            "losses are still high, training is stuck: start again with a lower rate.",
+            "losses are still high, training is stuck: start again with a lower learning rate.",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -186,7 +187,7 @@ def _add_rows(
 
 
 def _refuse_reentrant(roots: list[Root | None]) -> None:
-    """Such a checkpoint hides its parameters from the graph, so they would never be trained."""
+    """Raise on reentrant checkpointing, which hides parameters so that they would never train."""
     starts = [root[0] for root in roots if root is not None]
     waiting: list[Any] = [s.grad_fn if isinstance(s, Tensor) else s.node for s in starts]
     seen: set[Any] = {None}

@@ -56,7 +56,7 @@ def aggregate(jacobian: Tensor, max_rays: int) -> tuple[Tensor, Tensor]:
 
 
 class Harmonic(torch.nn.Module):
-    """Turns a Jacobian into one update that raises no loss, and reweighs them all by at least 0.
+    """Turns a Jacobian into one update that raises no loss and gives none a negative weight.
 
     With r_k the extreme rays of ``{J'w : w >= 0, J J'w >= 0}``, the direction is
     ``e = unit(sum_k r_k / |r_k|)``, and the update ``(sum_i g_i . e) e``. It is 0 where no such
@@ -64,8 +64,8 @@ class Harmonic(torch.nn.Module):
     TorchJD's ``jac_to_grad``.
 
     Args:
-        max_rays: With more rays than this, or over 32 losses, one ray for each loss stands in.
-            The update is then still in the cone, but is not the paper's.
+        max_rays: With more extreme rays than this, or over 32 losses, one ray per loss is used
+            instead. The update then still lies in the cone, but is not the paper's.
 
     Example:
         >>> Harmonic()(torch.tensor([[1.0, 0.0], [0.0, 3.0]]))
@@ -87,5 +87,5 @@ class Harmonic(torch.nn.Module):
         return aggregate(jacobian.detach(), self.max_rays)[0]
 
     def extra_repr(self) -> str:
-        """Return the option."""
+        """Return the options to show in the module's ``repr``."""
         return f"max_rays={self.max_rays}"

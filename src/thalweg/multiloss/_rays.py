@@ -61,7 +61,7 @@ def _cut(
 
 @kernel()
 def extreme_rays(cosines: np.ndarray, tol: float, most: int) -> tuple[np.ndarray, bool]:
-    """Return them all by Double Description, and whether no stage had more than ``most``."""
+    """Return the extreme rays by Double Description, and whether no stage exceeded ``most``."""
     size = len(cosines)
     rays, tight = np.zeros((size, size)), np.empty(size, np.int64)
     for i in range(size):
@@ -75,7 +75,7 @@ def extreme_rays(cosines: np.ndarray, tol: float, most: int) -> tuple[np.ndarray
 
 @kernel()
 def mean_direction(rays: np.ndarray, cosines: np.ndarray, tol: float, out: np.ndarray) -> bool:
-    """Add up the rays at unit length, but those that map to 0; return whether there was any."""
+    """Sum into ``out`` the unit-length rays that do not map to 0. Return whether any exist."""
     alive = False
     for ray in range(len(rays)):
         square = 0.0

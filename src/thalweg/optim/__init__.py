@@ -1,4 +1,4 @@
-"""Optimizers: steps with next to no state, sharpness-aware steps, and decay for ID tables."""
+"""Optimizers: memory-efficient, sharpness-aware, and regularized for embedding tables."""
 
 from thalweg.optim._absignsgd import ABSignSGD
 from thalweg.optim._align_sam import AlignSAM

@@ -17,41 +17,43 @@ from thalweg.optim._hooked import HookedOptimizer, take_over
 
 
 class ABSignSGD(HookedOptimizer):
-    """Sign descent on one block of parameters a step, with no state for any weight.
+    """Sign descent that updates one block of parameters per step and has no per-weight state.
 
-    ``w <- (1 - lr * weight_decay) * w - lr * sign(g)`` for the active block; the others get
-    neither step nor decay. Only that block requires gradients, so backward stops there. Gradients
-    accumulate as usual, and the sign is taken once. 16-bit weights are rounded stochastically.
-    Sign steps never shrink by themselves, so let the rate fall to zero.
+    The active block gets ``w <- (1 - lr * weight_decay) * w - lr * sign(g)``. The other blocks get
+    neither an update nor weight decay. Only the active block requires gradients, so the backward
+    pass stops there. Gradient accumulation works as usual, and the sign is taken once per step.
+    bf16 and fp16 weights are rounded stochastically. Sign steps never shrink by themselves, so
+    decay the learning rate to zero.
 
-    With several processes, the weights start as the first rank's, and ``reduce`` combines the
-    gradients. A gradient that is not finite on any rank skips the step on all, with a warning, and
-    the block stays active.
+    In distributed training, the weights are broadcast from rank 0 at the start, and ``reduce``
+    chooses how gradients are combined. If a gradient is not finite on any rank, all ranks skip the
+    step with a warning, and the same block stays active.
 
     Args:
-        model: Any module, not wrapped in DDP. The optimizer manages its ``requires_grad`` until
-            :meth:`close`; what is frozen now stays frozen.
-        lr: How far each weight moves in a step.
-        order: ``"depth"`` visits blocks near the output more often, since backward to them is
+        model: Any module that is not wrapped in DDP. The optimizer manages its ``requires_grad``
+            flags until :meth:`close`. Parameters that are frozen now stay frozen.
+        lr: The learning rate, which is how far each weight moves in a step.
+        order: ``"depth"`` visits blocks near the output more often, since their backward pass is
             short. ``"cyclic"`` goes from last to first. ``"random"`` shuffles every round.
         depth_bias: Under ``"depth"``, block ``i`` of ``N`` has the period
             ``N + depth_bias * (N - i)``.
         blocks: Lists of parameter names, input side first. None means one block for each entry
             of the largest ``nn.ModuleList``, or for each module if there is no such list.
-        embeddings: Whether the automatic blocks include what lies outside that list: what comes
-            before it as block 0, and what comes after it in the last block.
-        weight_decay: Decoupled decay.
-        process_group: The ranks. None means the default group where one is initialised.
-        seed: Seeds the random order and the rounding. Give every rank the same.
-        lr_scales: A factor on the rate for each parameter that it names.
-        reduce: ``"vote"`` takes the majority of the ranks' signs, and sends a bit or two a weight.
-            ``"mean"`` takes the sign of their mean gradient, as one process with all the rows does.
+        embeddings: Whether the automatic blocks include the parameters outside that list. Those
+            before it form block 0, and those after it join the last block.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        process_group: The process group. None means the default group, if one is initialised.
+        seed: The seed of the random order and of stochastic rounding. Use the same on all ranks.
+        lr_scales: A learning rate multiplier for each parameter that it names.
+        reduce: ``"vote"`` takes a majority vote of the ranks' signs, which sends one or two bits
+            per weight. ``"mean"`` takes the sign of the mean gradient, which matches a single
+            process that sees the whole batch.
 
     Attributes:
         blocks: The parameter names of each block.
         active: The block that the next step updates.
-        skipped_steps: How many steps met a gradient that was not finite.
-        skipped_tensors: How many gradients those steps left out, since this object was built.
+        skipped_steps: How many steps were skipped because a gradient was not finite.
+        skipped_tensors: How many gradients those steps discarded since this object was built.
 
     Raises:
         ValueError: If an option is out of range, or nothing is trainable.
@@ -92,8 +94,8 @@ class ABSignSGD(HookedOptimizer):
         take_over(model)
         if sharded_modules(model):
             raise TypeError(
-                "ABSignSGD freezes and thaws blocks, which a model under fully_shard does not "
-                'follow. Use SpectralAdafactor, or LayerwiseSignSGD with reduce="mean".'
+                "ABSignSGD freezes and unfreezes blocks, which a model under fully_shard does not "
+                'support. Use SpectralAdafactor, or LayerwiseSignSGD with reduce="mean".'
             )
         if blocks is None:
             self.blocks = split_blocks(model, embeddings=embeddings)
@@ -119,7 +121,7 @@ class ABSignSGD(HookedOptimizer):
         return self._active
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the active block, free the gradients and arm the next block."""
+        """Update the active block, free the gradients and activate the next block."""
         loss = self._begin_step(closure)
         gradients = {index: self._take_gradient(index) for index in self._members}
         device = self._parameters[self._members[0]].device

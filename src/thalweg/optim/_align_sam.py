@@ -31,7 +31,7 @@ _SAVED = ("rho", "ratio", "adaptive", "max_grad_norm", "skipped_steps")
 
 
 def _shared(name: str) -> Any:
-    """Return a property for the wrapped optimizer's attribute, which loading replaces."""
+    """Return a property that forwards to the wrapped optimizer, as loading replaces its values."""
     return property(
         lambda self: getattr(self.base_optimizer, name),
         lambda self, value: setattr(self.base_optimizer, name, value),
@@ -39,27 +39,29 @@ def _shared(name: str) -> Any:
 
 
 class AlignSAM(Optimizer):
-    """Steps from ``w`` with the gradient at a worse point nearby, ``w + e``.
+    """Sharpness-aware minimization: updates ``w`` with the gradient at a perturbed ``w + e``.
 
-    ``e = rho * (ratio * g / |g| - a / |a|)``. ``g`` is the gradient of the main batch, and ``a``
-    that of a smaller one from the same training set; each norm is over all trained parameters.
-    Without that batch this is SAM of radius ``ratio * rho``. A term whose norm is zero or not
-    finite is dropped. If the last gradient is not finite, the step is skipped.
+    The perturbation is ``e = rho * (ratio * g / |g| - a / |a|)``. ``g`` is the gradient of the main
+    batch, and ``a`` is the gradient of a smaller, auxiliary batch from the same training set. Each
+    norm is taken over all trained parameters. Without an auxiliary batch, this is SAM with the
+    radius ``ratio * rho``. A term whose norm is zero or not finite is dropped. If the gradient at
+    ``w + e`` is not finite, the step is skipped.
 
     Args:
-        optimizer: Takes the steps. Its ``param_groups`` and ``state`` are the wrapper's too, so a
-            scheduler works on either. A group may have its own ``"rho"``, which is ``"sam_rho"``
-            if the optimizer has a ``rho`` of its own, as Adadelta does.
-        rho: The radius. Too large a one makes training collapse.
+        optimizer: The optimizer that applies the updates. The wrapper shares its ``param_groups``
+            and ``state``, so a scheduler works on either. A group may set its own ``"rho"``. That
+            key is ``"sam_rho"`` if the optimizer already has a ``rho``, as Adadelta does.
+        rho: The radius of the perturbation. If it is too large, training collapses.
         ratio: The weight of the main batch. With 1 and no other batch, this is textbook SAM.
-        adaptive: ASAM's form, ``w**2 * g / |(|w| + 0.01) * g|``, for tensors of two or more
-            dimensions. It wants about ten times the radius.
-        model: With it, BatchNorm's statistics advance once a step. If it is or holds a
-            ``DistributedDataParallel``, each rank finds its own ``e``, and only the last pass
-            communicates.
-        scaler: Closures then call ``scaler.scale(loss).backward()``, and :meth:`step` unscales,
-            steps and updates. An overflow in any pass skips the step, and lowers the scale.
-        max_grad_norm: Clips the last gradient.
+        adaptive: Use ASAM's perturbation, ``w**2 * g / |(|w| + 0.01) * g|``, for tensors of two or
+            more dimensions. It needs a radius about ten times as large.
+        model: If given, BatchNorm's running statistics are updated only once per step. If it is or
+            contains a ``DistributedDataParallel``, each rank computes its own ``e``, and only the
+            last pass all-reduces gradients.
+        scaler: A ``GradScaler``. Closures must then call ``scaler.scale(loss).backward()``, and
+            :meth:`step` unscales, steps and updates the scaler. An overflow in any pass skips the
+            step and lowers the scale.
+        max_grad_norm: Clip the gradient at ``w + e`` to this norm.
 
     Attributes:
         base_optimizer: The wrapped optimizer.
@@ -102,7 +104,7 @@ class AlignSAM(Optimizer):
         self.skipped_steps = 0
         self._alignment: Tensor | None = None
         self._left: dict[Tensor, tuple[weakref.ref[Tensor], int]] = {}
-        # Not Optimizer.__init__, which would make groups and a state of its own.
+        # Optimizer.__init__ is not called, since it would create separate groups and state.
         self.__setstate__({})
         self._radii()
 
@@ -114,9 +116,9 @@ class AlignSAM(Optimizer):
     def step(self, closure: Closure | None = None, aux_closure: Closure | None = None) -> Any:
         """Call ``closure``, ``aux_closure`` and ``closure`` again, and take one step.
 
-        Gradients are cleared before each call, so accumulate inside the closures. Both calls of
-        ``closure`` see the same random numbers, and must see the same data. If one raises, the
-        weights and the running statistics are as they were before.
+        Gradients are cleared before each call, so do any gradient accumulation inside the closures.
+        Both calls of ``closure`` get the same random numbers, and must use the same data. If a
+        closure raises, the weights and the running statistics are restored.
 
         Args:
             closure: Runs forward and backward on the main batch, and returns the loss.
@@ -140,7 +142,7 @@ class AlignSAM(Optimizer):
             self.zero_grad()
             raise
         if not self._descend(list(radii)):
-            # The batch may have put NaN into them.
+            # The batch may have put NaN into the running statistics.
             before.restore()
         grads = {p: p.grad for p in radii if p.grad is not None}
         self._left = {p: (weakref.ref(grad), version_of(grad)) for p, grad in grads.items()}
@@ -169,7 +171,7 @@ class AlignSAM(Optimizer):
         self.zero_grad()
 
     def _passes(self, radii: dict[Tensor, float], closure: Closure, aux: Closure | None) -> Any:
-        """Leave the gradient at ``w + e`` in ``.grad``, and all else as after the first pass."""
+        """Leave the gradient at ``w + e`` in ``.grad``, and the rest as the first pass left it."""
         first, others = RandomState(radii), None
         with contextlib.ExitStack() as undo:
             with unsynchronised(self.model):
@@ -181,7 +183,7 @@ class AlignSAM(Optimizer):
                     others = take_gradients(radii)
             only_aux = [p for p in others or () if p not in main]
             dense = [p for p, grad in main.items() if not grad.is_sparse]
-            # Under autocast, casts of the weights are kept until its outermost block ends.
+            # Autocast caches its casts of the weights until its outermost block ends.
             undo.callback(torch.clear_autocast_cache)
             self._alignment, norm = ascend(
                 main, others, radii, undo, ratio=self.ratio, adaptive=self.adaptive
@@ -200,7 +202,7 @@ class AlignSAM(Optimizer):
 
     @torch.no_grad()
     def _descend(self, parameters: list[Tensor]) -> bool:
-        """Unscale, clip and step; return whether the gradient allowed it."""
+        """Unscale, clip and step. Return False if the gradient was not finite."""
         scaler = self._active_scaler()
         if all(p.grad is None for p in parameters):
             warnings.warn("AlignSAM's closure left no gradient: call backward in it.", stacklevel=5)
@@ -209,7 +211,7 @@ class AlignSAM(Optimizer):
             scaler.unscale_(self.base_optimizer)
         grads = [p.grad for p in parameters if p.grad is not None]
         norm = total_norm(grads)
-        # The step's one wait for the device.
+        # This is the step's only host-device synchronisation.
         if finite := bool(norm.isfinite()):
             if self.max_grad_norm is not None and float(norm) > self.max_grad_norm:
                 foreach_mul_(grads, self.max_grad_norm / (float(norm) + 1e-6))
@@ -237,13 +239,13 @@ class AlignSAM(Optimizer):
         return stamp(self, f"AlignSAM around {type(self.base_optimizer).__name__}", STATE_VERSION)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the wrapped optimizer's state, with the options. The scaler is saved apart."""
+        """Return the wrapped optimizer's state and the options. Save the scaler separately."""
         state = self.base_optimizer.state_dict()
         own = {name: getattr(self, name) for name in _SAVED} | {"wrapped": state.get("thalweg")}
         return state | {"thalweg": self._stamp() | own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from :meth:`state_dict`, or raise ``ValueError`` if it is another's."""
+        """Load a :meth:`state_dict`. Raises ``ValueError`` if another optimizer saved it."""
         hint = " To go on from the wrapped optimizer's own state, load it into base_optimizer."
         check_stamp(state_dict, self._stamp(), hint)
         own = (state := dict(state_dict)).pop("thalweg")
@@ -277,6 +279,6 @@ def _check_parts(optimizer: object, model: object) -> None:
         )
     if any(is_flattened(p) for g in optimizer.param_groups for p in g["params"]):
         raise InputError(
-            "AlignSAM needs the norm of the whole gradient, and FullyShardedDataParallel shows it "
-            "a shard: use torch.distributed.fsdp.fully_shard."
+            "AlignSAM needs the norm of the whole gradient, but under FullyShardedDataParallel it "
+            "sees only a shard: use torch.distributed.fsdp.fully_shard."
         )

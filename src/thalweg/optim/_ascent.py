@@ -1,4 +1,4 @@
-"""Align-SAM's move from ``w`` to ``w + e``, and the way back, which is exact."""
+"""Align-SAM's perturbation of the weights from ``w`` to ``w + e``, and its exact reversal."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -17,7 +17,7 @@ _FLOOR = 0.01
 
 
 def take_gradients(parameters: Iterable[Tensor]) -> Gradients:
-    """Take away each ``.grad``, as a tensor that the caller alone holds and may write to."""
+    """Clear each ``.grad``, and return it as a tensor that the caller owns and may overwrite."""
     taken = {}
     for parameter in parameters:
         if (grad := parameter.grad) is not None:
@@ -43,10 +43,10 @@ def ascend(
     """Move the parameters by ``rho * (ratio * main / |main| - aux / |aux|)``.
 
     Args:
-        main: The main batch's gradients. They are used up, like those of ``aux``.
-        aux: The auxiliary batch's, if there is one.
+        main: The main batch's gradients. They are consumed, like those of ``aux``.
+        aux: The auxiliary batch's gradients, if there is such a batch.
         radii: Each parameter's ``rho``.
-        undo: Is given what puts each parameter back.
+        undo: Receives the callbacks that restore each parameter.
         ratio: The weight of ``main``.
         adaptive: Rescale by the weights, as ASAM does.
 
@@ -64,7 +64,7 @@ def ascend(
     scales = []
     for (grads, weight), norm in zip(sides, norms, strict=True):
         scales.append((weight / norm).nan_to_num(0, 0, 0))
-        # Zero times infinity is not zero. Looking at the norm is free only on a CPU.
+        # Zero times infinity is NaN. Checking the norm first avoids a sync only on a CPU.
         if not norm.is_cpu or not norm.isfinite():
             for grad in grads.values():
                 (grad._values() if grad.is_sparse else grad).nan_to_num_(0, 0, 0)
@@ -88,7 +88,7 @@ def _adaptive_norm(grads: Gradients) -> Tensor:
             parameter, grad = parameter[tuple(grad._indices())], grad._values()
         return parameter.to(state_dtype(parameter)).abs().add_(_FLOOR) * grad
 
-    # One at a time, so that no third copy of the gradient exists.
+    # The tensors are rescaled one at a time, so that no third copy of the gradient exists.
     return total([total_norm([rescaled(*pair)]).square() for pair in grads.items()]).sqrt()
 
 
@@ -97,7 +97,7 @@ def _move_whole(
 ) -> None:
     """Build ``w + e`` inside the first gradient, and make that the parameter's value."""
     (grad, scale), *others = [(grad.to_dense() if grad.is_sparse else grad, s) for grad, s in terms]
-    # In 16 bits a scale may overflow, and a sum of two roundings would lose most of e.
+    # In bf16 or fp16 a scale may overflow, and rounding twice would lose most of e.
     moved = grad.to(state_dtype(parameter))
     if rescale:
         moved.mul_(scale)
@@ -118,7 +118,7 @@ def _move_whole(
 def _move_entries(
     parameter: Tensor, terms: list[_Term], rescale: bool, undo: contextlib.ExitStack
 ) -> None:
-    """Move only the entries that sparse gradients name, in place."""
+    """Perturb only the entries that the sparse gradients contain, in place."""
     first, *others = (grad.to(state_dtype(parameter)) * scale for grad, scale in terms)
     step = sum(others, first).coalesce()
     places, values = tuple(step._indices()), step._values()
@@ -130,10 +130,11 @@ def _move_entries(
 
 
 def _may_move(parameter: Tensor) -> bool:
-    """Return whether the parameter can point at other memory without anyone missing it.
+    """Return whether the parameter's storage can safely be swapped for another.
 
-    Flat RNN weights and sharded ones are read through other tensors on the same storage. A graph
-    captured on an accelerator holds bare addresses, which cannot be seen; copies are cheap there.
+    Flat RNN weights and sharded weights are read through other tensors on the same storage. A graph
+    captured on an accelerator holds raw addresses, which cannot be detected, and copies are cheap
+    there.
     """
     return parameter.is_cpu and _has_own_storage(parameter)
 

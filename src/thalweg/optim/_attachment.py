@@ -1,4 +1,4 @@
-"""The hooks that apply a table's deferred decay before anyone sees its rows."""
+"""The hooks that apply an embedding table's deferred weight decay before its rows are read."""
 
 import copy
 import warnings
@@ -17,7 +17,7 @@ _STOCK_LOOKUPS = (nn.Embedding.forward, nn.EmbeddingBag.forward)
 
 
 def attach_tables(model: nn.Module, tables: Mapping[Tensor, Table]) -> None:
-    """Hook each of ``tables`` that the model reads through stock sparse lookups and no other."""
+    """Hook each of ``tables`` that the model reads only through standard sparse lookups."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"attach needs the model, an nn.Module, got {type(model).__name__}.")
     owners: dict[Tensor, list[nn.Module]] = defaultdict(list)
@@ -28,9 +28,9 @@ def attach_tables(model: nn.Module, tables: Mapping[Tensor, Table]) -> None:
     deferred = {p: found for p, found in owners.items() if all(_looks_up(m, p) for m in found)}
     if not deferred:
         warnings.warn(
-            "attach found no table to defer, so each step decays all rows. It takes this "
-            "optimizer's nn.Embedding and nn.EmbeddingBag layers with sparse=True, their stock "
-            "forward, and a weight that no other kind of layer shares.",
+            "attach found no table to defer, so each step decays all rows. It needs an "
+            "nn.Embedding or nn.EmbeddingBag that this optimizer trains, with sparse=True, the "
+            "standard forward, and a weight that no other kind of layer shares.",
             stacklevel=3,
         )
     for weight, modules in deferred.items():
@@ -56,15 +56,16 @@ def _release(table: Table) -> None:
 
 
 def _looks_up(module: nn.Module, weight: Tensor) -> bool:
-    # A forward of its own may shift or hash the IDs, and so read other rows than the hook sees.
+    # A custom forward may shift or hash the IDs, and so read other rows than the hook sees.
     stock = getattr(module.forward, "__func__", None) in _STOCK_LOOKUPS
     return stock and bool(module.sparse) and module.weight is weight
 
 
 class _Attachment:
-    """One module's hooks. It is also the module's ``__getstate__``, for copying and pickling.
+    """The hooks of one module. It also serves as the module's ``__getstate__``.
 
-    Nothing else runs before the weight is copied, and it lets the copy go without the hooks.
+    That is the only method that runs before the weight is copied or pickled, and it lets the copy
+    leave out the hooks.
     """
 
     def __init__(self, module: nn.Module, table: Table) -> None:
@@ -76,7 +77,7 @@ class _Attachment:
         ]
         vars(module)["__getstate__"] = self
 
-    # Outside any graph of torch.compile, which would be built anew for each step's number.
+    # This stays outside torch.compile, which would recompile for every step number.
     @disable_compiler
     def _before_lookup(self, module: nn.Module, args: tuple[Any, ...], kwargs: Any = None) -> None:
         ids = args[0] if args else (kwargs or {}).get("input")
@@ -106,7 +107,7 @@ class _Attachment:
         return state
 
     def remove(self) -> None:
-        """Leave the module as it was."""
+        """Remove the hooks, and leave the module as it was."""
         for handle in self._handles:
             handle.remove()
         if (module := self._module()) is not None:

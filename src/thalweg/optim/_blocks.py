@@ -1,4 +1,4 @@
-"""Splitting a model's parameters into blocks, and the order in which the blocks take turns."""
+"""Splitting a model's parameters into blocks, and the order in which the blocks are updated."""
 
 import random
 from collections import Counter
@@ -16,10 +16,10 @@ ORDERS = ("depth", "cyclic", "random")
 def split_blocks(model: nn.Module, *, embeddings: bool) -> list[list[str]]:
     """Return the names of the trainable parameters in blocks, input side first.
 
-    Each entry of the largest ``nn.ModuleList`` is a block. With ``embeddings``, what is registered
-    before that list is a block in front, and what comes after it joins the last. A shared
-    parameter belongs where it first appears. Without such a list, each module that has parameters
-    of its own is a block, and ``embeddings=False`` leaves out those of ``nn.Embedding`` modules.
+    Each entry of the largest ``nn.ModuleList`` is a block. With ``embeddings``, the parameters
+    registered before that list form a first block, and those after it join the last block. A shared
+    parameter belongs to the block where it first appears. Without such a list, each module that has
+    parameters of its own is a block, and ``embeddings=False`` leaves out ``nn.Embedding`` modules.
     """
     layers = find_layers(model)
     named = list(model.named_parameters())
@@ -45,7 +45,7 @@ def split_blocks(model: nn.Module, *, embeddings: bool) -> list[list[str]]:
 
 
 def check_blocks(model: nn.Module, blocks: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Return a user's blocks without their frozen parameters, or say what is wrong with them."""
+    """Return the user's blocks without their frozen parameters. Raises if they are invalid."""
     if isinstance(blocks, str) or any(isinstance(block, str) or not block for block in blocks):
         raise InputError("blocks must be a list of non-empty lists of parameter names.")
     known = dict(model.named_parameters(remove_duplicate=False))
@@ -61,7 +61,7 @@ def check_blocks(model: nn.Module, blocks: Sequence[Sequence[str]]) -> list[list
 
 @dataclass
 class Schedule:
-    """Whose turn it is among ``size`` blocks.
+    """The order in which ``size`` blocks are updated.
 
     Under ``depth``, block ``i`` comes up every ``size + depth_bias * (size - i)`` ticks, and
     ``due`` holds each block's next tick.

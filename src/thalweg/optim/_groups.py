@@ -1,4 +1,4 @@
-"""Checks of a parameter group, so that its own options are held to the same ranges."""
+"""Validation of parameter groups, whose options must lie in the same ranges as the defaults."""
 
 import numbers
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from thalweg.errors import InputError
 
 
 def check_fraction(name: str, value: object) -> None:
-    """Refuse anything but a number from 0 up to, but not including, 1."""
+    """Raise unless the value is a number that is at least 0 and below 1."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
         raise InputError(f"{name} must be at least 0 and below 1, got {value!r}.")
 
 
 def plain(value: Any) -> Any:
-    """Return NumPy's numbers as Python's, since only those load with ``weights_only=True``."""
+    """Convert NumPy numbers to Python numbers, which load with ``weights_only=True``."""
     if isinstance(value, tuple | list):
         return tuple(map(plain, value))
     return value.tolist() if type(value).__module__ == "numpy" else value
@@ -27,7 +27,7 @@ def plain(value: Any) -> Any:
 def add_checked_group(
     optimizer: Optimizer, group: dict[str, Any], check: Callable[[dict[str, Any]], None]
 ) -> None:
-    """Add a group whose rate, seed and parameters are sound, and which passes ``check``."""
+    """Add a group if its learning rate, seed and parameters are valid and it passes ``check``."""
     Optimizer.add_param_group(optimizer, group)
     optimizer.param_groups.pop()
     group.update({name: plain(group[name]) for name in optimizer.defaults})

@@ -1,4 +1,4 @@
-"""What the optimizers that hook a whole model share: their gradients, rates and state."""
+"""The base class of the optimizers that hook a whole model: gradients, step sizes and state."""
 
 import dataclasses
 import functools
@@ -42,8 +42,8 @@ STATE_VERSION = 1
 def take_over(model: nn.Module) -> None:
     """Check the model, and close an earlier hooked optimizer on it.
 
-    Left open, that one would keep stepping from its hooks, or its idle blocks would be taken for
-    parameters that the user froze.
+    If it stayed open, the earlier optimizer would keep stepping from its hooks, or its inactive
+    blocks would be mistaken for parameters that the user froze.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(
@@ -61,17 +61,17 @@ def take_over(model: nn.Module) -> None:
 
 
 def _refuse_later_wrapping(sharded: int, model: nn.Module, inputs: object = None) -> None:
-    """A host such as ``Trainer`` wraps the model after the optimizer is made."""
+    """Raise if the model was wrapped after the optimizer was built, as ``Trainer`` does."""
     refuse_voting_under(active_ddp())
     if len(sharded_modules(model)) != sharded:
         raise RuntimeError(
             "fully_shard replaced the parameters that this optimizer was built on, so it would "
-            "move nothing. Build the optimizer after the last call to fully_shard."
+            "update nothing. Build the optimizer after the last call to fully_shard."
         )
 
 
 def _shards_of(named: Mapping[str, Tensor], *, votes: bool) -> list[Shard]:
-    """Return where each parameter lies, or refuse a sharded model that could not be trained."""
+    """Return each parameter's shard. Raises if the model is sharded in a way that cannot train."""
     if any(map(is_sharded, named.values())):
         if whole := [name for name, parameter in named.items() if not is_sharded(parameter)]:
             raise InputError(
@@ -86,7 +86,7 @@ def _shards_of(named: Mapping[str, Tensor], *, votes: bool) -> list[Shard]:
 
 
 class HookedOptimizer(torch.optim.Optimizer):
-    """The base of the optimizers that take a model, not its parameters. These go by index."""
+    """The base of the optimizers that take a model. They refer to its parameters by index."""
 
     def __init__(
         self,
@@ -119,12 +119,12 @@ class HookedOptimizer(torch.optim.Optimizer):
         self._votes = reduce == "vote"
         self._shards = _shards_of({name: known[name] for name in names}, votes=self._votes)
         self._sharded = self._shards[0].group is not None
-        # The ranks whose gradients this optimizer combines. FSDP2 does that by itself.
+        # This counts the ranks whose gradients the optimizer combines. FSDP2 combines its own.
         self._ranks = 1 if self._sharded else place_or_alone(process_group)[1]
         for parameter in self._parameters:
-            passes_for(parameter)  # So that a fused update is checked now, and not in a step.
+            passes_for(parameter)  # This checks the fused kernels now, and not during a step.
         if self._ranks > 1:
-            # Weights do not travel from here on, so ranks that began apart would never meet.
+            # Weights are never synchronised again, so all ranks must start from the same ones.
             first = dist.get_process_group_ranks(process_group or dist.group.WORLD)[0]
             for parameter in model.parameters():
                 dist.broadcast(parameter.detach(), first, group=process_group)
@@ -134,7 +134,7 @@ class HookedOptimizer(torch.optim.Optimizer):
         self._model = weakref.ref(model)
         self._refuse = functools.partial(_refuse_later_wrapping, len(sharded_modules(model)))
         handles = [*truncate_backward(model), model.register_forward_pre_hook(self._refuse)]
-        # Weak, so that dropping the optimizer frees it and unhooks the model.
+        # The reference is weak, so that dropping the optimizer frees it and unhooks the model.
         hook = functools.partial(_on_gradient, weakref.ref(self))
         handles += [p.register_post_accumulate_grad_hook(hook) for p in self._parameters]
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -145,27 +145,31 @@ class HookedOptimizer(torch.optim.Optimizer):
         register_sink(self, self._parameters)
 
     def close(self) -> None:
-        """Remove the hooks and restore ``requires_grad``, such as before using another optimizer.
+        """Remove the hooks and restore ``requires_grad``, as is needed to use another optimizer.
 
-        This also happens when the optimizer is freed, or another of its kind takes the model.
+        This also happens when the optimizer is freed, or when another optimizer that hooks the
+        model is built on it.
         """
         unregister_sink(self, self._parameters)
         self._deferred.clear()
         self._release()
 
     def defer(self, parameter: Tensor, gradient: DeferredGradient) -> None:
-        """Keep a gradient that ``thalweg.lm`` did not form, until :meth:`step`."""
+        """Store a gradient that ``thalweg.lm`` did not materialise, until :meth:`step`."""
         self._deferred.setdefault(self._indices[id(parameter)], []).append(gradient)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Drop the gradients, and the deferred ones too, which ``model.zero_grad`` cannot see."""
+        """Clear the gradients, including the deferred ones, which ``model.zero_grad`` misses."""
         self._deferred.clear()
         super().zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Refuse a second group: the parameters are fixed by the model."""
+        """Raise on a second parameter group, since the model fixes the parameters."""
         if self.param_groups:
-            raise InputError(f"{type(self).__name__} has one group; set rates apart by lr_scales=.")
+            raise InputError(
+                f"{type(self).__name__} has one group of parameters. For other learning rates, use "
+                "lr_scales=."
+            )
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -175,15 +179,15 @@ class HookedOptimizer(torch.optim.Optimizer):
         return {**super().state_dict(), "thalweg": own}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from :meth:`state_dict`, or raise ``ValueError`` if it is another's."""
+        """Load a :meth:`state_dict`. Raises ``ValueError`` if another optimizer saved it."""
         own = own_part(state_dict, STATE_VERSION)
         ours = self._progress()
         if not {"names", *ours} <= own.keys() or own.get("kind") != ours.get("kind"):
             raise InputError(f"This is not the state of a {type(self).__name__}.")
         if own["names"] != self._names:
             raise InputError(
-                "The state is for other parameters: build the optimizer as it was built then, "
-                "with the same model, blocks, embeddings and frozen parameters."
+                "The state is for other parameters: build the optimizer with the same model, "
+                "blocks, embeddings and frozen parameters as when the state was saved."
             )
         self._restore(own)
         load_uncast(self, {key: state_dict[key] for key in ("state", "param_groups")})
@@ -194,10 +198,10 @@ class HookedOptimizer(torch.optim.Optimizer):
         return {}
 
     def _restore(self, own: dict[str, Any]) -> None:
-        """Take back what :meth:`_progress` gave."""
+        """Restore the part of the state that :meth:`_progress` returned."""
 
     def _gradient_ready(self, index: int) -> None:
-        """React to a parameter's finished ``.grad``, inside backward."""
+        """Handle a parameter whose ``.grad`` is complete. This runs during the backward pass."""
 
     def _begin_step(self, closure: Callable[[], Any] | None) -> Any:
         if not self._release.alive:
@@ -208,7 +212,7 @@ class HookedOptimizer(torch.optim.Optimizer):
             return None if closure is None else closure()
 
     def _take_gradient(self, index: int) -> Gradient:
-        """Return a parameter's gradient, which the caller then holds alone."""
+        """Return a parameter's gradient, and drop the optimizer's references to it."""
         parameter = self._parameters[index]
         dense, parameter.grad = parameter.grad, None
         if dense is not None and dense.is_sparse:
@@ -217,12 +221,12 @@ class HookedOptimizer(torch.optim.Optimizer):
         return Gradient(None if dense is None else local(dense), deferred, reduced=alone)
 
     def _step_size(self, index: int) -> StepSize:
-        """Return how a parameter moves in this step."""
+        """Return a parameter's learning rate, weight decay and rounding key for this step."""
         group, key = self.param_groups[0], (self._seed, self._steps, index)
         return StepSize(float(group["lr"]) * self._scales[index], group["weight_decay"], key)
 
     def _reduced(self, values: Tensor) -> Tensor:
-        """Return the ranks' vote on these values, or their mean, which may overwrite them."""
+        """Return the ranks' majority vote or mean of these values. It may overwrite them."""
         if self._ranks == 1:
             return values
         if self._votes:
@@ -255,7 +259,7 @@ def _on_gradient(reference: "weakref.ref[HookedOptimizer]", parameter: Tensor) -
     if optimizer is None or grad is None:
         return
     if grad.is_sparse and (grad.sparse_dim(), grad.dense_dim()) == (1, 1):
-        # Out of .grad, where clipping would fail on it, or rescale half of a tied gradient.
+        # In .grad, gradient clipping would fail on it, or rescale half of a tied gradient.
         parameter.grad = None
         optimizer.defer(parameter, SparseRows(grad._indices()[0], grad._values()))
     else:

@@ -1,8 +1,8 @@
-"""Moving each parameter inside backward, as soon as its gradient is complete.
+"""Updating each parameter during the backward pass, as soon as its gradient is complete.
 
-A CPU moves one parameter at a time. On a device, and on shards, a layer's parameters move together:
-their small operations share launches, their gradients share one collective, and the host never
-waits to learn whether they are finite.
+On a CPU, parameters are updated one at a time. On an accelerator, and under sharding, a layer's
+parameters are updated together: their small operations share kernel launches, their gradients share
+one collective, and the check for finite values needs no host-device synchronisation.
 """
 
 import abc
@@ -22,25 +22,25 @@ from thalweg.optim._ready_order import ReadyOrder, host_group
 from thalweg.optim._update import Gradient
 
 _SECOND_BACKWARD = (
-    "{} moves weights inside backward, so it cannot accumulate gradients: call step() after each "
-    "backward(), and split the batch by causal_lm_loss(micro_batch_size=) or use ABSignSGD. "
-    "Reentrant checkpointing of a shared weight counts as a second backward; pass "
+    "{} updates weights during the backward pass, so it cannot accumulate gradients: call step() "
+    "after each backward(), and split the batch with causal_lm_loss(micro_batch_size=) or use "
+    "ABSignSGD. Reentrant checkpointing of a shared weight counts as a second backward; pass "
     "use_reentrant=False."
 )
 _NO_SCALER = (
-    "{} moves weights inside backward, where a GradScaler cannot see their gradients. Train "
-    "without one: use bf16 in place of fp16, or multiply a float16 loss by a constant such as 128, "
-    "which the step ignores."
+    "{} updates weights during the backward pass, where a GradScaler cannot see their gradients. "
+    "Train without one: use bf16 in place of fp16, or multiply a float16 loss by a constant such "
+    "as 128, which does not change the update."
 )
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
-# A vote takes several bytes of scratch for each element.
+# A majority vote needs several bytes of scratch memory per element.
 _VOTED_AT_ONCE = 2**26
 
 
 class InBackwardOptimizer(HookedOptimizer, abc.ABC):
-    """Decides when a parameter moves, and leaves how to the subclass."""
+    """Decides when each parameter is updated. The subclass defines the update."""
 
-    # So that a GradScaler calls step(), which explains itself, and does not fail an assertion.
+    # With this, a GradScaler calls step(), which raises a clear error, not an AssertionError.
     _step_supports_amp_scaling = True
 
     def __init__(
@@ -77,7 +77,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         self._layers = {index: layer for layer in layers for index in layer}
         self._hosts = host_group(process_group) if self._ranks > 1 else None
         self._skipped = 0
-        # On each device: this step's flags on skipped tensors, and a count that the host lacks.
+        # These hold, per device, this step's skip flags and a count that the CPU has not read yet.
         self._flags: dict[torch.device, list[Tensor]] = {}
         self._unread: dict[torch.device, Tensor] = {}
         self._backward: int | None = None
@@ -86,9 +86,10 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
 
     @property
     def skipped_tensors(self) -> int:
-        """How many times a tensor was left alone because its gradient was not finite.
+        """How many times a tensor's update was skipped because its gradient was not finite.
 
-        On a device, this is where the warning comes from, and reading it after a step waits.
+        On an accelerator, reading this after a step synchronises with the device, and it is what
+        issues the warning.
         """
         self._count_flags()
         while self._unread:
@@ -101,7 +102,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
             self._unread[device] = torch.cat(flags).sum() + self._unread.get(device, 0)
 
     def _read(self, loss: Tensor) -> float:
-        """Return a loss, and fetch :attr:`skipped_tensors` in the same wait for the device."""
+        """Return a loss as a float, and fetch :attr:`skipped_tensors` in the same device sync."""
         if (unread := self._unread.pop(loss.device, None)) is None:
             return float(loss)
         value, skipped = torch.stack([loss.detach().float(), unread.float()]).tolist()
@@ -109,7 +110,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         return value
 
     def defer(self, parameter: Tensor, gradient: DeferredGradient) -> None:
-        """Keep a gradient that ``thalweg.lm`` did not form, until :meth:`step`."""
+        """Store a gradient that ``thalweg.lm`` did not materialise, until :meth:`step`."""
         backward = backward_id()
         if self._backward not in (None, backward):
             raise RuntimeError(_SECOND_BACKWARD.format(type(self).__name__))
@@ -117,7 +118,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         super().defer(parameter, gradient)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Apply the gradients that backward left, and end the step."""
+        """Apply the gradients that the backward pass has not applied, and end the step."""
         if vars(self).pop("found_inf", None) is not None:
             raise RuntimeError(_NO_SCALER.format(type(self).__name__))
         loss = self._begin_step(closure)
@@ -133,10 +134,10 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         return loss
 
     def flush(self) -> None:
-        """Apply the gradients that are complete, and wait for the rest of their layer.
+        """Apply the complete gradients that are still waiting for the rest of their layer.
 
-        A layer's last gradient does this by itself, and so do the next layer's first and
-        :meth:`step`. Call it before you take away a layer that may have an unused parameter.
+        This happens automatically at a layer's last gradient, at the next layer's first, and in
+        :meth:`step`. Call it before you offload a layer that may have an unused parameter.
         """
         held, self._held = self._held, []
         if held:
@@ -180,7 +181,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
             self.flush()
 
     def _offer(self, finished: dict[int, bool]) -> None:
-        """Move parameters whose gradients are complete, once all ranks are ready for them."""
+        """Update the parameters whose gradients are complete, once all ranks are ready for them."""
         self._move_due(finished if self._order is None else self._order.call(finished))
 
     @torch.no_grad()
@@ -200,7 +201,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
                     self._skip(flags)
 
     def _reduce_together(self, gradients: dict[int, Gradient]) -> None:
-        """Replace all but the tables' gradients by the ranks', in one collective for each type."""
+        """Reduce all but the tables' gradients over the ranks, in one collective per dtype."""
 
         def kind(index: int) -> tuple[torch.device, torch.dtype]:
             return self._parameters[index].device, self._parameters[index].dtype
@@ -233,7 +234,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
 
     @abc.abstractmethod
     def _move_together(self, gradients: dict[int, Gradient]) -> list[Tensor | int]:
-        """Apply those of a layer's gradients that are finite, and return flags on the others."""
+        """Apply a layer's finite gradients, and return flags that mark the skipped ones."""
 
     def _progress(self) -> dict[str, Any]:
         return {"skipped_tensors": self.skipped_tensors}

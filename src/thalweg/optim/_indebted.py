@@ -1,4 +1,4 @@
-"""The class that a table's weight has while it owes decay: it pays before anyone reads it."""
+"""The class of an embedding weight with pending weight decay, which is applied on any read."""
 
 import copy
 import weakref
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from thalweg._torch import plain_tensors, tree_leaves
 
-# The properties that show a tensor's values, and the methods that do not.
+# These properties expose a tensor's values, and these methods do not.
 _SHOW_VALUES = {"data", "T", "mT", "H", "mH", "real"}
 _BLIND = {"numel", "nelement", "size", "dim", "stride", "element_size", "is_floating_point"}
 _BLIND |= {"__len__", "is_complex", "is_contiguous", "requires_grad_", "register_hook"}
@@ -19,20 +19,20 @@ _LOOKUPS = (F.embedding, F.embedding_bag)
 
 
 class Debtor(Protocol):
-    """What owes the decay. ``announced`` are the ids whose rows it has just paid for."""
+    """A table with pending decay. ``announced`` holds the ids whose rows it has just updated."""
 
     announced: Tensor | None
 
     def flush(self) -> None:
-        """Pay all."""
+        """Apply all pending decay."""
 
 
-# By the weight's id. Nothing is put on the tensor itself, since that would be saved with it.
+# The keys are the weights' ids. An attribute on the tensor itself would be saved with it.
 _DEBTORS: "weakref.WeakValueDictionary[int, Debtor]" = weakref.WeakValueDictionary()
 
 
 class IndebtedParameter(nn.Parameter):
-    """A parameter that is flushed by any function that sees its values, but an announced lookup."""
+    """A parameter that is flushed before any function reads it, except an announced lookup."""
 
     @classmethod
     def __torch_function__(
@@ -50,13 +50,13 @@ class IndebtedParameter(nn.Parameter):
 
 
 def mark(weight: Tensor, debtor: Debtor) -> None:
-    """Make a plain parameter pay when it is read."""
+    """Make a plain parameter apply its pending decay when it is read."""
     if type(weight) is nn.Parameter:
         _DEBTORS[id(weight)], weight.__class__ = debtor, IndebtedParameter
 
 
 def unmark(weight: Tensor) -> None:
-    """Give it its own class back."""
+    """Turn the weight back into a plain parameter."""
     if type(weight) is IndebtedParameter:
         weight.__class__ = nn.Parameter  # type: ignore[assignment]
         _DEBTORS.pop(id(weight), None)

@@ -1,4 +1,4 @@
-"""A sign step on every parameter, taken inside backward."""
+"""SignSGD on every parameter, applied during the backward pass."""
 
 import torch
 import torch.distributed as dist
@@ -9,31 +9,33 @@ from thalweg.optim._update import Gradient
 
 
 class LayerwiseSignSGD(InBackwardOptimizer):
-    """Sign descent on all parameters, each moved as soon as its gradient is complete.
+    """Sign descent that updates each parameter as soon as its gradient is complete.
 
     ``w <- (1 - lr * weight_decay) * w - lr * sign(g)``
 
-    A gradient is freed once it is used, so they never exist together. This is thalweg's variant
-    of :class:`ABSignSGD`, applied as LOMO applies SGD (Lv et al., 2023, arXiv:2306.09782), and is
-    not in that method's paper. Rounding and voting are as there. A shared weight moves once, after
-    its last use. :meth:`step` applies the deferred vocabulary gradient and ends the step.
+    Each gradient is freed once it is used, so the gradients are never all in memory. This is
+    thalweg's variant of :class:`ABSignSGD`, fused into the backward pass as LOMO fuses SGD (Lv et
+    al., 2023, arXiv:2306.09782), and is not in the ABSignSGD paper. Stochastic rounding and the
+    majority vote work as in :class:`ABSignSGD`. A shared weight is updated once, after its last
+    use. :meth:`step` applies the deferred gradient of the vocabulary matrix and ends the step.
 
-    A second ``backward()`` before ``step()`` raises; to accumulate, use ``micro_batch_size`` of
-    ``thalweg.lm.causal_lm_loss``. A tensor whose gradient is not finite on any rank is left alone
-    and counted; under that function a loss that is not finite leaves every tensor alone. Save only
-    between steps.
+    A second ``backward()`` before ``step()`` raises an error. For gradient accumulation, use the
+    ``micro_batch_size`` of ``thalweg.lm.causal_lm_loss``. A tensor whose gradient is not finite on
+    any rank is skipped and counted. With that loss function, a loss that is not finite skips every
+    tensor. Save checkpoints only between steps.
 
     Args:
-        model: Any module, not wrapped in DDP. What is frozen now stays frozen.
-        lr: How far each weight moves in a step.
-        embeddings: Whether to train what lies outside the largest ``nn.ModuleList``: the
-            embeddings, the final norm and the head.
-        weight_decay: Decoupled decay.
-        process_group: The ranks. None means the default group where one is initialised.
-        seed: Seeds the rounding. Give every rank the same.
-        lr_scales: A factor on the rate for each parameter that it names.
-        reduce: ``"vote"`` takes the majority of the ranks' signs, and sends a bit or two a weight.
-            ``"mean"`` takes the sign of their mean gradient, as one process with all the rows does.
+        model: Any module that is not wrapped in DDP. Parameters that are frozen now stay frozen.
+        lr: The learning rate, which is how far each weight moves in a step.
+        embeddings: Whether to train the parameters outside the largest ``nn.ModuleList``: the
+            embeddings, the final norm and the output head.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        process_group: The process group. None means the default group, if one is initialised.
+        seed: The seed of stochastic rounding. Use the same on all ranks.
+        lr_scales: A learning rate multiplier for each parameter that it names.
+        reduce: ``"vote"`` takes a majority vote of the ranks' signs, which sends one or two bits
+            per weight. ``"mean"`` takes the sign of the mean gradient, which matches a single
+            process that sees the whole batch.
 
     Raises:
         ValueError: If an option is out of range, or nothing is trainable.

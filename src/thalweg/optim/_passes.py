@@ -1,4 +1,4 @@
-"""What keeps a step's further passes from leaving traces: in statistics, random state and DDP."""
+"""Keeping SAM's extra passes from affecting running statistics, random state and DDP."""
 
 import contextlib
 import random
@@ -11,12 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 class RunningStatistics:
-    """A copy of the buffers of each layer that tracks statistics, its count of batches included."""
+    """A snapshot of every layer's running statistics, including its batch count."""
 
     def __init__(self, model: nn.Module | None) -> None:
         layers = [m for m in _modules(model) if m.training and vars(m).get("track_running_stats")]
         buffers = [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
-        # Through .data, so that a graph that the caller has kept can still run backward.
+        # Going through .data lets a graph that the caller has kept still run backward.
         self._buffers = [buffer.data for buffer in buffers if not nn.parameter.is_lazy(buffer)]
         self._copies = [buffer.clone() for buffer in self._buffers]
 
@@ -35,7 +35,7 @@ class RandomState:
         self._devices = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
 
     def restore(self) -> None:
-        """Make the generators repeat what they gave since."""
+        """Reset the generators to the saved state, so that they repeat the same numbers."""
         random.setstate(self._hosts[0])
         np.random.set_state(self._hosts[1])
         torch.set_rng_state(self._hosts[2])
@@ -45,7 +45,7 @@ class RandomState:
 
 @contextlib.contextmanager
 def unsynchronised(model: nn.Module | None) -> Iterator[None]:
-    """Keep gradients on their own rank. A static graph cannot, since it must see whole passes."""
+    """Turn off DDP's gradient all-reduce, except with ``static_graph``, which needs every pass."""
     with contextlib.ExitStack() as stack:
         for wrapper in _wrappers(model):
             if not wrapper.static_graph:
@@ -64,10 +64,10 @@ def fill_for_ddp(model: nn.Module | None, parameters: list[Tensor]) -> None:
 
 
 def pass_on_overflow(parameters: list[Tensor], norm: Tensor) -> None:
-    """Start one of the next gradients at NaN if ``norm`` is not finite, and else at 0.
+    """Initialise one of the next gradients to NaN if ``norm`` is not finite, and else to 0.
 
-    A scaler judges the last pass alone. It would settle on a scale at which the smaller batch,
-    whose samples weigh more, always overflows. In a gradient, the news reaches all ranks too.
+    A ``GradScaler`` checks only the last pass. It would settle on a scale at which the smaller
+    batch, whose samples weigh more, always overflows. A NaN in a gradient also reaches all ranks.
     """
     if parameters:
         least = min(parameters, key=torch.numel)

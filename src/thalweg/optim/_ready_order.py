@@ -1,10 +1,10 @@
 """Agreeing on the order of collectives while each rank is inside its own backward pass.
 
 Ranks may finish gradients in different orders, or skip a tensor altogether, as with an expert that
-no token chose. Collectives must line up all the same. So in each round every rank names tensors
-that it has finished, or says that it is done. A tensor is due once every rank has named it or is
-done. All ranks see the same rounds, and so reach the same order. The rounds pass between the hosts,
-so no device is waited for.
+no token was routed to. Their collectives must still match. So in each round, every rank reports the
+tensors that it has finished, or that it is done. A tensor is due once every rank has reported it or
+is done. All ranks see the same rounds, and so reach the same order. The rounds use CPU tensors, so
+they need no host-device synchronisation.
 """
 
 from collections.abc import Mapping
@@ -41,7 +41,10 @@ class ReadyOrder:
         return len(self._done) == self._ranks
 
     def call(self, finished: Mapping[int, bool]) -> dict[int, bool]:
-        """Name tensors and whether each is finite, or none to say done. Return those now due."""
+        """Report finished tensors and whether each is finite, and return those that are now due.
+
+        An empty ``finished`` reports that this rank is done.
+        """
         mine = torch.zeros(self._count, dtype=torch.uint8, device="cpu")
         for index, finite in finished.items():
             mine[index] = _FINITE if finite else _BROKEN

@@ -20,7 +20,7 @@ STATE_VERSION = 1
 
 
 class _Regularized(torch.optim.Optimizer):
-    """What :class:`AdamAR` and :class:`AdagradAR` share: everything but their moments."""
+    """The base of :class:`AdamAR` and :class:`AdagradAR`, which differ only in their moments."""
 
     _KIND: ClassVar[str]
 
@@ -35,11 +35,11 @@ class _Regularized(torch.optim.Optimizer):
         weakref.finalize(self, release_tables, self._tables).atexit = False
 
     def _check(self, group: dict[str, Any]) -> None:
-        """Refuse the subclass's options if they are out of range."""
+        """Raise if one of the subclass's options is out of range."""
         raise NotImplementedError
 
     def _moments(self, group: dict[str, Any]) -> dict[str, float]:
-        """Return the names and first values of the moments, the squares last."""
+        """Return the names and initial values of the moments, with the second moment last."""
         raise NotImplementedError
 
     def _check_all(self, group: dict[str, Any]) -> None:
@@ -50,19 +50,20 @@ class _Regularized(torch.optim.Optimizer):
         self._check(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, once its options are checked. Its tables need another :meth:`attach`."""
+        """Validate and add a parameter group. Call :meth:`attach` again for its tables."""
         add_checked_group(self, param_group, self._check_all)
 
     def attach(self, model: nn.Module) -> Self:
-        """Defer the decay of the model's sparse tables, so that a step costs only the rows used.
+        """Defer the weight decay of sparse embedding tables, so a step costs only the rows used.
 
-        A row is then brought up to date when it is looked up, and all rows are when the weight is
-        saved, loaded, copied or used in any other way. Only a view that was taken before a step
-        needs :meth:`flush`. A table is left as it was, exact but slower, if
-        another kind of layer shares its weight or its class has its own ``forward``.
+        A row is then brought up to date when it is looked up. All rows are brought up to date when
+        the weight is saved, loaded, copied or used in any other way. Only a view that was taken
+        before a step needs :meth:`flush`. If another kind of layer shares a table's weight, or its
+        class has a custom ``forward``, its decay is not deferred, which is exact but slower.
 
         Args:
-            model: Holds ``nn.Embedding`` or ``nn.EmbeddingBag`` layers with ``sparse=True``.
+            model: A module with ``nn.Embedding`` or ``nn.EmbeddingBag`` layers that have
+                ``sparse=True``.
         """
         attach_tables(model, {table.weight: table for _, table in self._each()})
         return self
@@ -85,7 +86,7 @@ class _Regularized(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         for group in self.param_groups:
-            # It may be scheduled, and out of range it would make idle rows grow.
+            # A scheduler may change alpha, and a value out of range would make unused rows grow.
             check_fraction("alpha", group["alpha"])
         for group, table in self._each():
             if (grad := (weight := table.weight).grad) is None or not weight.numel():
@@ -107,7 +108,7 @@ class _Regularized(torch.optim.Optimizer):
         return super().state_dict() | {"thalweg": stamp(self, self._KIND, STATE_VERSION)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from :meth:`state_dict`, or raise ``ValueError`` if it is another's."""
+        """Load a :meth:`state_dict`. Raises ``ValueError`` if another optimizer saved it."""
         check_stamp(state_dict, stamp(self, self._KIND, STATE_VERSION))
         self.flush()
         load_uncast(self, state_dict)
@@ -123,24 +124,26 @@ class _Regularized(torch.optim.Optimizer):
 
 
 class AdamAR(_Regularized):
-    """Adam whose decay grows with the time since a row was last used.
+    """Adam with a weight decay that grows with the time since an embedding row was last used.
 
     A row is ``p[i]`` of a parameter with two or more dimensions; any other parameter is one row.
     At a parameter's step ``k``, every row, with ``s`` the last step that gave it a gradient other
     than zero, gets ``p <- (1 - min(1, alpha * (k - s - 1))) * p - lr * u``. ``u`` is Adam's update.
     With a sparse gradient, ``u`` and the moments are those of the touched rows alone.
 
-    Idle rows are erased: to 1% after ``3 / sqrt(alpha)`` steps. That includes pretrained rows, and
-    dead units of dense layers unless their group has ``alpha=0``. So shuffle the data.
+    Unused rows are erased: they shrink to 1% after ``3 / sqrt(alpha)`` steps. That includes
+    pretrained rows, and dead units of dense layers unless their group has ``alpha=0``. So shuffle
+    the data.
 
     Args:
         params: Parameters, or groups of them, which may set any option but ``compiled``.
         lr: The learning rate. It does not scale the decay.
-        alpha: At least 0 and below 1. Start at ``25 / steps_per_epoch**2``, and try three times
-            and a third of that. With 0 and dense gradients this is ``torch.optim.Adam``.
-        betas: The averaging of the gradient and of its square.
-        eps: Added to the root of the averaged square.
-        seed: Decides the stochastic rounding of 16-bit weights, whose moments are float32.
+        alpha: The strength of the decay, at least 0 and below 1. Start at
+            ``25 / steps_per_epoch**2``, and try three times and a third of that. With 0 and dense
+            gradients this is ``torch.optim.Adam``.
+        betas: The coefficients of the moving averages of the gradient and of its square.
+        eps: Added to the square root of the second moment.
+        seed: The seed of stochastic rounding for bf16 and fp16 weights, whose moments are float32.
         compiled: Use a compiled loop for sparse float32 and float64 gradients on a CPU.
 
     Raises:
@@ -192,9 +195,9 @@ class AdagradAR(_Regularized):
         params: Parameters, or groups of them, which may set any option but ``compiled``.
         lr: The learning rate. It does not scale the decay.
         alpha: As for :class:`AdamAR`. With 0 this is ``torch.optim.Adagrad``.
-        eps: Added to the root of ``v``.
-        initial_accumulator_value: The first ``v``.
-        seed: Decides the stochastic rounding of 16-bit weights, whose ``v`` is float32.
+        eps: Added to the square root of ``v``.
+        initial_accumulator_value: The initial value of ``v``.
+        seed: The seed of stochastic rounding for bf16 and fp16 weights, whose ``v`` is float32.
         compiled: Use a compiled loop for sparse float32 and float64 gradients on a CPU.
 
     Raises:

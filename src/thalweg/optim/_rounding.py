@@ -1,4 +1,4 @@
-"""Unbiased rounding to 16-bit floats, so that steps smaller than their spacing are not lost."""
+"""Stochastic rounding to bf16 and fp16, so that steps below the float spacing are not lost."""
 
 import functools
 import hashlib
@@ -13,11 +13,11 @@ DEVICE_TABLE = 17 * _TABLE
 
 
 def stochastic_round_(target: Tensor, exact: Tensor, key: tuple[int, ...]) -> None:
-    """Store float32 ``exact`` in the bfloat16 or float16 ``target``, right on average.
+    """Store float32 ``exact`` in the bfloat16 or float16 ``target``, with unbiased rounding.
 
-    Each value goes to one of its two neighbours, the nearer one more often; a value that the type
-    can hold stays as it is. The outcome depends on ``key`` alone, so ranks and resumed runs agree,
-    and no random state is touched. ``exact`` is used up.
+    Each value goes to one of its two neighbours, and more often to the nearer one. A value that the
+    dtype can represent is unchanged. The result depends only on ``key``, so ranks and resumed runs
+    agree, and no random state is touched. ``exact`` may be overwritten.
     """
     flat = exact.reshape(-1)
     for index, part in enumerate(flat.split(_TABLE * (1 if flat.is_cpu else 16))):
@@ -27,7 +27,7 @@ def stochastic_round_(target: Tensor, exact: Tensor, key: tuple[int, ...]) -> No
 
 
 def round_rows(exact: Tensor, rows: Tensor, dtype: torch.dtype, key: tuple[int, ...]) -> Tensor:
-    """Return these ``rows`` of a table, given as ``exact``, in ``dtype`` and right on average.
+    """Return these ``rows`` of a table, given as ``exact``, stochastically rounded to ``dtype``.
 
     A row's outcome depends on ``key`` and its number, and not on which other rows come with it.
     """
@@ -59,7 +59,7 @@ def _round(part: Tensor, noise: Tensor, dtype: torch.dtype) -> None:
 
 
 def _draw(key: tuple[int, ...]) -> tuple[int, int]:
-    """Return a place in the table of random bits, and a number to add to what is there.
+    """Return an offset into the table of random bits, and a number to add to its entries.
 
     Drawing the bits afresh would take longer than the step. A fixed table, read from a random place
     and shifted by a random amount, makes each element uniform and independent between keys.

@@ -1,6 +1,6 @@
 """The sparse step of AdamAR and AdagradAR as compiled loops, for tables on a CPU.
 
-A step is bound by the wait for rows that lie far apart, so each loop asks for them early.
+The step is bound by memory latency on scattered rows, so each loop prefetches them.
 """
 
 import math
@@ -23,7 +23,7 @@ _AHEAD, _LINE = 12, 64
 def catch_up(
     table: Tensor, last_touch: Tensor, applied: Tensor, logs: Tensor, ids: Tensor, step: int
 ) -> None:
-    """Give the rows ``ids`` their decay through ``step``. The lookup reports any out of range."""
+    """Apply the decay through ``step`` to rows ``ids``. The lookup reports ids out of range."""
     counters = last_touch.numpy(), applied.numpy(), logs.numpy()
     _catch_up(table.numpy(), *counters, ids.contiguous().numpy(), step)
 
@@ -39,7 +39,7 @@ def step(
     rule: Rule,
 ) -> None:
     """Sum the ``values`` of equal ``ids``, and take the step on the rows that they touch."""
-    # Each entry's place rides in the low bits, since sorting values is much faster than argsort.
+    # Each entry's index is packed into the low bits, since sort is much faster than argsort.
     bits = len(ids).bit_length()
     keys = (ids.numpy() << bits) | np.arange(len(ids))
     keys.sort()

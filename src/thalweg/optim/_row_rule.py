@@ -13,7 +13,7 @@ _ERASED = -1000.0
 
 
 class Rule(NamedTuple):
-    """The numbers of one step. Adagrad has no first moment, and keeps and adds squares whole."""
+    """The coefficients of one step. Adagrad has no first moment, and sums squares undamped."""
 
     step: int
     alpha: float
@@ -26,7 +26,7 @@ class Rule(NamedTuple):
 
     @classmethod
     def of(cls, group: dict[str, Any], step: int) -> Self:
-        """Return a group's rule, with Adam's bias corrections folded into the rate and eps."""
+        """Return a group's rule, with Adam's bias corrections folded into ``rate`` and ``eps``."""
         known = step, float(group["alpha"]), group["seed"]
         lr, eps = float(group["lr"]), float(group["eps"])
         if "betas" not in group:
@@ -69,7 +69,7 @@ def touched_rows(grad: Tensor) -> Tensor:
 def log_decay(alpha: float, steps: int) -> Tensor:
     """Return ``T[n] = sum(log(1 - min(1, alpha * j)) for j < n)`` for ``n`` up to ``steps``.
 
-    It ends early, with its first factor of 0, since all later ones are 0 too.
+    The table ends early at its first factor of 0, since all later factors are 0 too.
     """
     count = steps if alpha * steps <= 1 else min(steps, math.ceil(1 / alpha) + 2)
     with np.errstate(divide="ignore"):

@@ -25,9 +25,9 @@ def sign_step(
     Args:
         weights: Changed in place.
         gradient: Its terms are summed before the sign is taken.
-        size: The learning rate, the decay and the seed of the rounding.
+        size: The learning rate, the weight decay and the key of stochastic rounding.
         reduce: Turns this rank's gradient into the one that all ranks agree on.
-        only_if: A boolean scalar on the device; where it is false, nothing moves.
+        only_if: A boolean scalar on the device. If it is false, the weights are unchanged.
     """
 
     def values(rows: Tensor, start: int) -> Tensor:

@@ -15,29 +15,29 @@ from thalweg.optim._rounding import stochastic_round_
 from thalweg.optim._state import check_stamp, load_uncast, stamp, state_dtype
 
 STATE_VERSION = 1
-# Elements updated at once: within the cache on a CPU, few kernel launches elsewhere.
+# A chunk of this many elements fits a CPU's cache, or needs few kernel launches on a GPU.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**18, 2**24
 # Weights, their gradient, their momentum, and the key of their rounding.
 _Piece = tuple[Tensor, Tensor, Tensor, tuple[int, ...]]
 
 
 class Signum(torch.optim.Optimizer):
-    """Moves each weight by the sign of its momentum.
+    """SignSGD with momentum: each weight moves by the sign of its momentum.
 
     ``m <- momentum * m + (1 - momentum) * g``, from ``m = 0``, and then
     ``w <- (1 - lr * weight_decay) * w - lr * sign(m)``, with ``sign(0) = 0``. There is no eps, so
-    the scale of the loss does not matter. For 16-bit weights ``m`` is float32, and the step is
-    rounded stochastically. A gradient that is not finite makes its weight NaN, as under SGD.
+    the scale of the loss does not matter. For bf16 and fp16 weights ``m`` is float32, and the step
+    is rounded stochastically. A gradient that is not finite makes its weight NaN, as under SGD.
 
     Args:
         params: Parameters, or groups of them, which may set any of the options.
-        lr: How far each weight moves. Let it fall to zero.
-        momentum: At least 0 and below 1.
-        weight_decay: Decoupled decay.
-        seed: Decides the rounding of 16-bit weights.
+        lr: The learning rate, which is how far each weight moves. Decay it to zero.
+        momentum: The momentum coefficient, at least 0 and below 1.
+        weight_decay: Decoupled weight decay, as in AdamW.
+        seed: The seed of stochastic rounding for bf16 and fp16 weights.
 
     Raises:
-        ValueError: If an option is out of range; from ``step``, if a gradient is sparse.
+        ValueError: If an option is out of range. ``step`` raises it if a gradient is sparse.
 
     Example:
         >>> weight = torch.nn.Parameter(torch.zeros(3))
@@ -63,7 +63,7 @@ class Signum(torch.optim.Optimizer):
         super().__init__(params, defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, once its options are checked."""
+        """Validate and add a parameter group."""
         add_checked_group(self, param_group, _check)
 
     @torch.no_grad()
@@ -108,7 +108,7 @@ class Signum(torch.optim.Optimizer):
         return super().state_dict() | {"thalweg": stamp(self, "Signum", STATE_VERSION)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from :meth:`state_dict`, or raise ``ValueError`` if it is another's."""
+        """Load a :meth:`state_dict`. Raises ``ValueError`` if another optimizer saved it."""
         check_stamp(state_dict, stamp(self, "Signum", STATE_VERSION))
         load_uncast(self, state_dict)
 
@@ -140,7 +140,7 @@ def _update(batch: list[_Piece], lr: float, momentum: float, weight_decay: float
     moved = [weights.to(m.dtype) for weights, _, m, _ in batch]
     foreach_lerp_(momenta, [grad.to(m.dtype) for _, grad, m, _ in batch], 1 - momentum)
     signs = foreach_sign(momenta)
-    # torch's sign of NaN is 0, which would freeze the weight for good, and in silence.
+    # torch's sign of NaN is 0, which would silently freeze the weight for the rest of the run.
     foreach_add_(signs, momenta, alpha=0)
     if weight_decay:
         foreach_mul_(moved, 1 - lr * weight_decay)

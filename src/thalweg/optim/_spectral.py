@@ -1,4 +1,4 @@
-"""Adafactor with the top singular values of each update cut down, applied inside backward."""
+"""Adafactor with each update's top singular values clipped, applied during the backward pass."""
 
 import functools
 import math
@@ -29,35 +29,37 @@ _CONVOLUTIONS = (nn.Conv1d, nn.ConvTranspose1d)
 
 
 class SpectralAdafactor(InBackwardOptimizer):
-    """Adafactor without momentum, with each update's top singular values cut down to the rest's.
+    """Adafactor without momentum that clips each update's top singular values.
 
     For a matrix with gradient ``g``, and moving averages ``r`` and ``c`` of the row and column
     means of ``g^2``::
 
         u = g / sqrt(r c^T / mean(c))
-        u = u, with its top 32 singular values cut down to the typical one of the rest
+        u = u, with its top 32 singular values clipped to the typical value of the rest
         w <- (1 - lr * weight_decay) * w - lr * u / rms(u)
 
-    A few directions rule each gradient and so limit the learning rate; cutting them lets all the
-    others learn. Vectors take ``g / sqrt(average of g^2)``. Embeddings and a ``transformers``
-    model's head take the first line alone, with rare rows slowed so that they do not drift.
+    A few directions dominate each gradient and so limit the learning rate. Clipping them lets all
+    the other directions learn. Vectors use ``g / sqrt(average of g^2)``. Embeddings and the output
+    head of a ``transformers`` model use only the first line, and the rows of rare tokens take
+    smaller steps so that they do not drift.
 
-    A parameter moves inside backward, as soon as its gradient is complete, so the gradients never
-    exist together, and a second ``backward()`` before ``step()`` raises. To accumulate, use
-    ``micro_batch_size`` of ``thalweg.lm.causal_lm_loss``. 16-bit weights are rounded
-    stochastically. A tensor whose gradient is not finite on any rank is left alone and counted.
+    Each parameter is updated during the backward pass, as soon as its gradient is complete, so the
+    gradients are never all in memory. A second ``backward()`` before ``step()`` raises an error.
+    For gradient accumulation, use the ``micro_batch_size`` of ``thalweg.lm.causal_lm_loss``. bf16
+    and fp16 weights are rounded stochastically. A tensor whose gradient is not finite on any rank
+    is skipped and counted.
 
     Args:
-        model: Any module, not wrapped in DDP. It may be sharded already with FSDP2's
-            ``fully_shard``. What is frozen now stays frozen.
-        lr: The root mean square of a matrix's step.
-        embeddings: Whether to train what lies outside the largest ``nn.ModuleList``: the
-            embeddings, the final norm and the head.
-        weight_decay: Decoupled decay.
+        model: Any module that is not wrapped in DDP. It may already be sharded with FSDP2's
+            ``fully_shard``. Parameters that are frozen now stay frozen.
+        lr: The learning rate, which is the root mean square of a matrix's update.
+        embeddings: Whether to train the parameters outside the largest ``nn.ModuleList``: the
+            embeddings, the final norm and the output head.
+        weight_decay: Decoupled weight decay, as in AdamW.
         process_group: The ranks that average their gradients. None means the default group where
             one is initialised.
-        seed: Seeds the rounding. Give every rank the same.
-        lr_scales: A factor on the learning rate for each parameter that it names.
+        seed: The seed of stochastic rounding. Use the same on all ranks.
+        lr_scales: A learning rate multiplier for each parameter that it names.
 
     Raises:
         ValueError: If an option is out of range, or nothing is trainable.
@@ -74,7 +76,7 @@ class SpectralAdafactor(InBackwardOptimizer):
 
     Reference:
         Noam Shazeer and Mitchell Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory
-        Cost", 2018, arXiv:1804.04235. The cut is thalweg's variant, after Muon and SPECTRA.
+        Cost", 2018, arXiv:1804.04235. The clipping is thalweg's variant, after Muon and SPECTRA.
     """
 
     def __init__(
@@ -147,9 +149,9 @@ class SpectralAdafactor(InBackwardOptimizer):
     def _move_table(
         self, weights: Tensor, gradient: Gradient, state: dict[str, Any], size: StepSize
     ) -> bool:
-        """Step on a vocabulary in one pass, since its gradient is formed a few rows at a time.
+        """Update a vocabulary matrix in one pass, as its gradient is formed a few rows at a time.
 
-        So the column scales are those of the steps before, and the first step takes two passes.
+        The column scales therefore come from earlier steps, and the first step takes two passes.
         """
 
         def chunks() -> Iterator[tuple[int, Tensor, Tensor]]:
@@ -184,13 +186,13 @@ class SpectralAdafactor(InBackwardOptimizer):
         return whole
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue from :meth:`state_dict`, or raise ``ValueError`` if it is another's."""
+        """Load a :meth:`state_dict`. Raises ``ValueError`` if another optimizer saved it."""
         super().load_state_dict(state_dict)
         for state in self.state.values():
             if "basis" in state:
                 state["basis"] = state["basis"].bfloat16()
             elif state:
-                # A device and a shard keep the count of a vector or a table as a tensor.
+                # On accelerators and shards, the step count of a vector or a table is a tensor.
                 state["step"] = int(state["step"])
 
     def _progress(self) -> dict[str, Any]:
@@ -198,7 +200,7 @@ class SpectralAdafactor(InBackwardOptimizer):
 
 
 def _share(step: int) -> float:
-    """Return the newest value's share in a moving average that is unbiased from step 1."""
+    """Return the weight of the newest value in a bias-corrected moving average."""
     return (1 - BETA) / (1 - math.pow(BETA, step))
 
 
@@ -217,7 +219,7 @@ def _move_vector(weights: Tensor, gradient: Tensor, state: dict[str, Any], size:
 def _move_matrix(
     weights: Tensor, gradient: Tensor, state: dict[str, Any], size: StepSize, place: int, count: int
 ) -> bool:
-    """Step on the matrix at ``place`` among the ``count`` that share ``state``."""
+    """Update the matrix at index ``place`` among the ``count`` matrices that share ``state``."""
     flat = gradient.view(len(gradient), -1)
     tall = flat if len(flat) >= flat.shape[1] else flat.T
     squares = tall.square()
@@ -232,7 +234,7 @@ def _move_matrix(
         fresh = {"rows": torch.zeros_like(row_now), "columns": torch.zeros_like(column_now)}
         state.update({k: torch.stack([v] * count) for k, v in (fresh | {"basis": basis}).items()})
     with size.moving(weights, place) as moved:
-        # An expert that no token chose only decays, and learns nothing about its scales.
+        # An expert that got no token only gets weight decay, and its second moments are unchanged.
         if total:
             share = _share(int(state["step"][place].add_(1)))
             row_scale = inverse_root(state["rows"][place].lerp_(row_now, share))

@@ -1,9 +1,9 @@
-"""The spectral step on a device or on shards: a layer's matrices together, with no wait.
+"""The spectral update on an accelerator or on shards, batched per layer and with no host sync.
 
-Only the passes over a gradient go matrix by matrix. All that is small, from the moving averages to
-the factorisations, is padded into one tensor for the layer. Each pass is a sum, so a shard adds its
-part in its place, and the shards then share four small all-reduces. Their state is the whole
-matrix's. What is not finite is masked on the device, never read by the host.
+Only the passes over a gradient run matrix by matrix. Everything small, from the moving averages to
+the factorisations, is padded into one tensor for the layer. Each pass is a sum, so every shard adds
+its own part, and the shards then need four small all-reduces. Every shard keeps the state of the
+whole matrix. Values that are not finite are masked on the device, and never read by the CPU.
 """
 
 import functools
@@ -26,22 +26,22 @@ from thalweg.optim._update import StepSize
 
 # Sides are padded to a multiple of this, which aligns the kernels' loads and splits the Gram sums.
 _PADDING = 256
-# A basis keeps this much of the first one, so that a direction that died can come back.
+# This much of the initial basis is mixed in, so that a direction that vanished can come back.
 _REVIVAL = 2.0**-20
 
 
 @dataclass(frozen=True)
 class Move:
-    """One parameter's step.
+    """The inputs of one parameter's update.
 
     Attributes:
         weights: This process's rows.
-        gradient: Theirs, reduced over the ranks.
-        shape: That of the whole parameter.
+        gradient: The gradient of those rows, reduced over the ranks.
+        shape: The shape of the whole parameter.
         stacked: Whether its first axis counts matrices, such as experts.
         shard: Where these rows lie.
-        state: The optimizer's, for the whole parameter.
-        size: The learning rate, the decay and the key of the rounding.
+        state: The optimizer's state for the whole parameter.
+        size: The learning rate, the weight decay and the key of stochastic rounding.
     """
 
     weights: Tensor
@@ -61,7 +61,7 @@ class Move:
 
 
 def move_together(moves: Sequence[Move]) -> list[Tensor]:
-    """Step on vectors and matrices. Return flags: whether each was not finite, and left alone."""
+    """Update vectors and matrices. Return flags for those that were skipped as not finite."""
     batches = defaultdict(list)
     for number, move in enumerate(moves):
         rank = None if len(move.shape) == 1 else min(RANK, min(move.sides[1:]) // 4)
@@ -75,14 +75,14 @@ def move_together(moves: Sequence[Move]) -> list[Tensor]:
 
 
 def _average_(means: Tensor, now: Tensor, steps: Tensor, live: Tensor) -> Tensor:
-    """Advance the ``live`` rows of moving averages, which are unbiased from their first step."""
+    """Update the ``live`` rows of some bias-corrected moving averages, in place."""
     remaining = torch.pow(BETA, steps.add_(live).to(means.dtype))
     share = torch.rsub(remaining, 1 / (1 - BETA), alpha=1 / (1 - BETA)).reciprocal_()
     return torch.where(live[..., None], means.lerp(now, share[..., None]), means, out=means)
 
 
 def state_on(state: dict[str, Any], device: torch.device) -> None:
-    """Put a state that was loaded, or made on the host, on a device. Its count becomes a tensor."""
+    """Move a state to a device, in place. Its step count becomes a tensor."""
     for name, value in state.items():
         if not isinstance(value, Tensor):
             state[name] = torch.full((), value, device=device)
@@ -128,7 +128,7 @@ def _move_vectors(moves: Sequence[Move]) -> Tensor:
 
 @dataclass(frozen=True)
 class _Part:
-    """This process's part of a parameter, turned tall, and its place in the layer's tensors."""
+    """This process's part of a parameter, transposed if wide, and its slices in the batch."""
 
     move: Move
     gradient: Tensor
@@ -152,7 +152,7 @@ class _Part:
 
 
 class _Matrices:
-    """Matrices of one rank and type. A slot is a matrix's place on their tensors' first axis."""
+    """A batch of matrices with one rank and dtype. A slot is a matrix's index in the batch."""
 
     def __init__(self, moves: Sequence[Move], rank: int) -> None:
         self.moves, self.rank, self.shard = moves, rank, moves[0].shard
@@ -166,7 +166,7 @@ class _Matrices:
         self.sizes = _sizes(self.shapes, rank, self.like.device, self.like.dtype)
 
     def move(self) -> Tensor:
-        """Step, and return for each parameter whether a matrix of it was left alone."""
+        """Update the matrices, and return for each parameter whether any of it was skipped."""
         heights, widths, others, elements = self.sizes
         means = self.like.new_zeros(self.count, self.height + self.width)
         steps = self.like.new_empty(self.count, dtype=torch.int64)
@@ -178,13 +178,13 @@ class _Matrices:
         now = self._mean_squares()
         total = now.sum(1)
         finite = total < math.inf
-        # An expert that no token chose only decays, and learns nothing about its scales.
+        # An expert that got no token only gets weight decay, and its second moments are unchanged.
         live = finite & (total > 0)
         rows, columns = _average_(means, now, steps, live).split([self.height, self.width], 1)
         mean = (columns.sum(1) / widths).clamp_(min=TINY)
         scales = inverse_root(rows), inverse_root(columns / mean[:, None])
 
-        # Without a cut, one column of zeros still gives the energy.
+        # Without clipping, projecting on one column of zeros still gives the squared norm.
         start = stored.to(now.dtype) if self.rank else now.new_zeros(self.count, self.width, 1)
         image, energy = self._project(scales, start, energy=True)
         if self.rank:
@@ -209,7 +209,7 @@ class _Matrices:
     def _state(
         self, means: Tensor, steps: Tensor, bases: Tensor
     ) -> list[tuple[list[Tensor], list[Tensor]]]:
-        """Return, for each type, the state's places in the layer's tensors, and the state."""
+        """Return, for each dtype, views into the layer's tensors and the matching state tensors."""
         found = defaultdict(list)
         for move, first, (count, height, width) in zip(
             self.moves, self.firsts, self.shapes, strict=True
@@ -247,7 +247,7 @@ class _Matrices:
         order = -1 if transposed else 1
         (outer, inner), (outers, inners) = (self.height, self.width)[::order], scales[::order]
         parts, size = self.passes.parts(inner, product=True), self.count * outer * thin.shape[2]
-        # In one tensor, so that one sum and one all-reduce serve both.
+        # Both results share one tensor, so that they need only one sum and one all-reduce.
         sums = self.like.new_zeros(parts, size + (self.count * outer if energy else 0))
         out = sums[:, :size].unflatten(1, (self.count, outer, -1))
         squares = sums[:, size:].unflatten(1, (self.count, outer)) if energy else None
@@ -304,7 +304,7 @@ def _sizes(shapes: _Shapes, rank: int, device: torch.device, dtype: torch.dtype)
 
 @functools.lru_cache(16)
 def _revival(shapes: _Shapes, padded: int, device: torch.device) -> Tensor:
-    """Return each slot's first basis; for experts, one for all."""
+    """Return each slot's initial basis. Stacked experts share one."""
     bases = [_first_basis(width) for _, _, width in shapes]
     pads = [torch.nn.functional.pad(basis, (0, 0, 0, padded - len(basis))) for basis in bases]
     return send(torch.stack(pads), device)

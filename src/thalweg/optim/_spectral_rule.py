@@ -1,4 +1,4 @@
-"""The mathematics of :class:`SpectralAdafactor`: Adafactor's scales, and the spectral cut."""
+"""The mathematics of :class:`SpectralAdafactor`: Adafactor's scales and spectral clipping."""
 
 import math
 
@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 RANK, BETA = 32, 0.99
-# A table's row moves at less than the full rate if it has less than this share of the gradient.
+# An embedding row gets a lower learning rate if it has less than this fraction of the gradient.
 RARE_SHARE = 1 / 4096
-# The least level, as a share of the top singular value. The gradient of a few tokens has a low
-# rank, and then the rest of its spectrum is rounding error, which must not be blown up.
+# This is the lowest clipping level, as a fraction of the top singular value. The gradient of a few
+# tokens has a low rank, and the rest of its spectrum is rounding error, which must not be
+# amplified.
 LEAST_LEVEL = 1e-3
 TINY = 1e-30
 
@@ -20,7 +21,7 @@ def inverse_root(squares: Tensor) -> Tensor:
 
 
 def relative(squares: Tensor) -> Tensor:
-    """Return mean squares over their own mean."""
+    """Return the mean squares divided by their own mean."""
     return squares / squares.mean().clamp(min=TINY)
 
 
@@ -33,14 +34,14 @@ def first_basis(columns: int, like: Tensor) -> Tensor:
 def cut_spectrum_(
     gradient: Tensor, row_scale: Tensor, column_scale: Tensor, energy: Tensor, basis: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Cut the top singular values of ``u = row_scale * gradient * column_scale`` down, in place.
+    """Clip the top singular values of ``u = row_scale * gradient * column_scale``, in place.
 
-    They fall to the level of the rest, ``sqrt((|u|^2 - sum of s^2) / (columns - rank))``. The
-    scales are folded into the thin factors, so ``u`` is never formed.
+    They are lowered to the level of the rest, ``sqrt((|u|^2 - sum of s^2) / (columns - rank))``.
+    The scales are folded into the low-rank factors, so ``u`` is never materialised.
 
     Args:
-        gradient: ``(rows, columns)`` with no more columns than rows. It becomes the cut ``u``
-            over its scales.
+        gradient: ``(rows, columns)`` with no more columns than rows. It is overwritten with the
+            clipped ``u`` divided by its scales.
         row_scale: ``(rows, 1)``.
         column_scale: ``(columns, 1)``.
         energy: ``|u|^2``.

@@ -1,7 +1,7 @@
-"""The step on a vocabulary, on a device or on shards: one pass over its rows, with no wait.
+"""The update of a vocabulary matrix on an accelerator or on shards: one pass, with no host sync.
 
-The gradient is formed a block of rows at a time. So the column scales are those of the steps
-before, and the first step takes two passes.
+The gradient is formed a block of rows at a time. The column scales therefore come from earlier
+steps, and the first step takes two passes.
 """
 
 import collections
@@ -28,9 +28,10 @@ def move_table(
     state: dict[str, Any],
     size: StepSize,
 ) -> Tensor | int:
-    """Step on a process's rows of a table of this height. Return whether some were not finite.
+    """Update this process's rows of a table of ``height`` rows. Return whether any were skipped.
 
-    ``gradient_of`` returns the reduced gradient of some of ``weights``, given the first's number.
+    ``gradient_of(rows, start)`` returns the reduced gradient of the rows of ``weights`` that begin
+    at ``start``. Rows are skipped if their gradient is not finite.
     """
     width, passes = weights.shape[1], passes_for(weights)
     like = weights.new_empty(0, dtype=state_dtype(weights))
@@ -48,7 +49,7 @@ def move_table(
             yield span, gradient
             del gradient
 
-    # The count moves to the device once the columns are known, so only a first step waits.
+    # The step count moves to the device once the column scales exist, so only step 1 syncs.
     primed = isinstance(state.get("step"), Tensor)
     if not primed and not (primed := bool(state and state["columns"].any())):
         collections.deque(gradients(None), maxlen=0)
@@ -62,13 +63,13 @@ def move_table(
     share = (1 - BETA) / (1 - torch.pow(BETA, (state["step"] + 1).to(like.dtype)))
     column_scale, mine = inverse_root(relative(state["columns"]))[None], slice(shard.start, None)
     damping = (RARE_SHARE * height * state["columns"].mean()).clamp_(min=TINY)
-    # What a row's scale is made of, apart from its own newest squares.
+    # These are the terms of a row's scale, apart from its own newest squares.
     earlier, weight = state["rows"][mine] * (1 - share) + damping, share / width
     one, zero = like.new_ones(1), like.new_zeros(1)
     for span, gradient in gradients(column_scale):
         now = row_sums[..., span].sum(0)
         scales = torch.addcmul(earlier[span], now, weight).rsqrt_(), column_scale
-        # NaN if any of it is not finite, and else 1.
+        # The factor is NaN if any of the block is not finite, and 1 otherwise.
         factor = torch.addcmul(one, now.sum(), zero)
         passes.step_(
             weights[None, span], gradient, scales, None, factor, size, shard.start + span.start

@@ -1,4 +1,4 @@
-"""An optimizer's saved state: its version, whose it is, and loading it without a cast."""
+"""An optimizer's saved state: checking its version and owner, and loading it without a cast."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,41 +12,42 @@ from thalweg.errors import InputError
 
 
 def own_part(state_dict: Mapping[str, Any], newest: int) -> dict[str, Any]:
-    """Return what thalweg added to a state, if anything. Refuse a version above ``newest``."""
+    """Return what thalweg added to a state, if anything. Raises on a version above ``newest``."""
     own = state_dict.get("thalweg", {})
     check_version(own.get("version", 0), newest)
     return own
 
 
 def stamp(optimizer: Optimizer, kind: str, version: int) -> dict[str, Any]:
-    """Return what tells this optimizer's state from any other."""
+    """Return the metadata that identifies this optimizer's state."""
     shapes = [[list(p.shape) for p in group["params"]] for group in optimizer.param_groups]
     return {"version": version, "kind": kind, "shapes": shapes}
 
 
 def check_stamp(state_dict: Mapping[str, Any], ours: dict[str, Any], hint: str = "") -> None:
-    """Refuse a state that is newer, or of another kind of optimizer, or for other parameters."""
+    """Raise if a state is newer, is from another kind of optimizer, or has other parameters."""
     own = own_part(state_dict, ours["version"])
     if own.get("kind") != ours["kind"]:
         found = f", but of {own['kind']}" if "kind" in own else ""
         raise InputError(f"This is not the state of {ours['kind']}{found}.{hint}")
     if own["shapes"] != ours["shapes"]:
         raise InputError(
-            "The state is for other parameters: build the optimizer as it was built then, with "
-            "the same groups, and the same shapes in the same order."
+            "The state is for other parameters: build the optimizer with the same groups, and the "
+            "same shapes in the same order, as when the state was saved."
         )
 
 
 def state_dtype(parameter: Tensor) -> torch.dtype:
-    """Return the type of a parameter's moments, and of the arithmetic on it."""
+    """Return the dtype of a parameter's moments, and of the arithmetic on it."""
     return torch.promote_types(parameter.dtype, torch.float32)
 
 
 def load_uncast(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
-    """Load as torch does, but keep counters whole and moments in float32 or wider.
+    """Load a state as torch does, but keep counters as integers and moments in float32 or wider.
 
-    torch casts every tensor of the state to its parameter's type, and bfloat16 cannot count past
-    256. So the tensors go around it, after the user's pre-hooks and before their post-hooks.
+    torch casts every tensor of the state to its parameter's dtype, and bfloat16 cannot count past
+    256. So the tensors bypass torch's loader, after the user's pre-hooks and before their
+    post-hooks.
     """
     held: dict[str, Any] = {}
 

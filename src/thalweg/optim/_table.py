@@ -1,4 +1,4 @@
-"""One parameter under adaptive regularization: its steps, and the decay that its rows still owe."""
+"""One parameter under adaptive regularization: its updates, and its rows' pending decay."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,15 +21,15 @@ from thalweg.optim._row_rule import (
 )
 from thalweg.optim._state import state_dtype
 
-# Elements that a flush takes at once, so that a 16-bit table is never whole in float32.
+# A flush takes this many elements at once, so a bf16 or fp16 table is never all in float32.
 _CHUNK = 2**22
 
 
 @dataclass
 class _Debt:
-    """Row ``i`` has had its decay through step ``applied[i]``, and owes it through ``rule``'s.
+    """Row ``i`` is decayed through step ``applied[i]``, and is due through ``rule.step``.
 
-    ``logs`` stays on the CPU. ``split`` is its copy beside the weight, made when first needed.
+    ``logs`` stays on the CPU. ``split`` is its copy on the weight's device, made on first use.
     """
 
     rule: Rule
@@ -41,11 +41,11 @@ class _Debt:
 
 
 class Table:
-    """A parameter whose sparse steps move the touched rows, and leave the others in debt.
+    """A parameter whose sparse steps update the touched rows, and leave the others' decay pending.
 
-    The debt is paid at once, unless the table has ``hooks`` that pay it when a row is read. A row's
-    debt is one multiplication, with the same rounding whether a lookup or a step pays it, so ranks
-    that look up different rows still agree on every bit of those that the step touches.
+    Pending decay is applied at once, unless the table has ``hooks`` that apply it when a row is
+    read. It is one multiplication per row, rounded the same way in a lookup and in a step. So ranks
+    that look up different rows still agree bit for bit on the rows that the step touches.
     """
 
     def __init__(self, weight: Tensor, index: int, *, compiled: bool) -> None:
@@ -56,7 +56,7 @@ class Table:
 
     @property
     def owes(self) -> bool:
-        """Whether any row may be behind."""
+        """Whether any row may have pending decay."""
         return self._debt is not None and not self._debt.paid
 
     def step(self, grad: Tensor, moments: Sequence[Tensor], last_touch: Tensor, rule: Rule) -> None:
@@ -83,7 +83,7 @@ class Table:
         torch.autograd.graph.increment_version(self.weight)
 
     def catch_up(self, ids: Tensor) -> None:
-        """Pay the debt of these rows, which may repeat."""
+        """Apply the pending decay of these rows, which may repeat."""
         if (debt := self._open_debt()) is None:
             return
         ids = ids.reshape(-1).long()
@@ -94,14 +94,15 @@ class Table:
             _row_kernels.catch_up(self._rows(), *counters, ids, debt.rule.step)
             return
         if ids.is_cpu:
-            # Elsewhere, choosing rows would wait for the device; their factor is 1.
+            # On other devices, selecting rows would force a sync. Up-to-date rows get a factor of
+            # 1.
             ids = ids[debt.applied.index_select(0, ids) < debt.rule.step]
         rows = self._rows()
         rows.index_copy_(0, ids, self._paid(rows.index_select(0, ids), ids, debt))
         debt.applied.index_fill_(0, ids, debt.rule.step)
 
     def flush(self) -> None:
-        """Pay the debt of all rows."""
+        """Apply the pending decay of all rows."""
         unmark(self.weight)
         self.announced = None
         if (debt := self._open_debt()) is None:
@@ -119,7 +120,8 @@ class Table:
         debt.paid = True
 
     def _rows(self) -> Tensor:
-        # Not detach(): a lookup must not spoil an earlier one's graph, whose rows it leaves alone.
+        # With detach(), a lookup would invalidate an earlier lookup's graph, whose rows it does not
+        # change.
         with plain_tensors():
             return as_rows(self.weight.data)
 
@@ -139,7 +141,7 @@ class Table:
         return debt
 
     def _debt_before(self, rule: Rule, last_touch: Tensor) -> _Debt:
-        """Return the debt up to the last step, with room for this one."""
+        """Return the pending decay up to the previous step, with room for this step."""
         before, debt = rule._replace(step=rule.step - 1), self._debt
         same = debt and (debt.rule.step, debt.rule.alpha) == (before.step, rule.alpha)
         if debt is None or not same or debt.last_touch is not last_touch:
@@ -154,7 +156,7 @@ class Table:
         return debt
 
     def _paid(self, rows: Tensor, ids: Tensor, debt: _Debt) -> Tensor:
-        """Return ``rows``, which it may change, with their debt paid."""
+        """Return ``rows`` with their pending decay applied. It may overwrite them."""
         counters = debt.last_touch.index_select(0, ids), debt.applied.index_select(0, ids)
         exact, split = rows.to(state_dtype(rows)), debt.split
         if split is None or (split.dtype, split.device) != (exact.dtype, exact.device):
@@ -200,5 +202,5 @@ def _summed(ids: Tensor, values: Tensor, shape: torch.Size) -> tuple[Tensor, Ten
     whole = torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=False).coalesce()
     ids, grad = whole._indices()[0], whole._values()
     touched = touched_rows(grad)
-    # Coalescing has just waited for the device, so this wait costs little.
+    # Coalescing has just synchronised with the device, so this sync costs little.
     return (ids, grad) if touched.all() else (ids[touched], grad[touched])

@@ -1,7 +1,8 @@
-"""The spectral cut's small factorisations, for a layer's matrices at once.
+"""The small factorisations of spectral clipping, batched over a layer's matrices.
 
-A device's eigensolver makes the host wait, and MPS has none. So a device takes Cholesky factors and
-Newton-Schulz steps, which give the same cut from a fixed list of launches. A CPU takes LAPACK.
+A GPU's eigensolver forces a host-device synchronisation, and MPS has none. So accelerators use
+Cholesky factors and Newton-Schulz steps, which give the same result from a fixed list of kernel
+launches. A CPU uses LAPACK.
 """
 
 import functools
@@ -14,7 +15,7 @@ from torch import Tensor
 from thalweg._torch import KERNEL_DEVICES
 from thalweg.optim._spectral_rule import LEAST_LEVEL, TINY, inverse_root
 
-# A Gram matrix is lowered off its diagonal by this many roundings, so that it has a factor.
+# A Gram matrix's off-diagonal entries shrink by this many epsilons, so that Cholesky succeeds.
 _SHIFT = 256
 _GRAM_ROWS = 256
 
@@ -39,7 +40,7 @@ def excess(
     others: Tensor,
     clip: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return what ``u`` has above the level of the rest of its spectrum, as two thin factors.
+    """Return the part of ``u`` above the level of the rest of its spectrum, as low-rank factors.
 
     Args:
         image: ``u @ basis``, as ``(count, rows, rank)``.
@@ -49,8 +50,8 @@ def excess(
         clip: The pass of that name, plain or fused.
 
     Returns:
-        ``left`` and ``right``, so that ``u - left @ right.mT`` is cut; and the square of the level,
-        which is NaN if the factorisation failed.
+        ``left`` and ``right``, so that ``u - left @ right.mT`` is the clipped update, and the
+        squared level, which is NaN if the factorisation failed.
     """
     if image.is_cpu:
         squares, turn = torch.linalg.eigh((image.mT @ image).nan_to_num_(0.0, 0.0, 0.0))
@@ -65,12 +66,12 @@ def excess(
 
 
 def _widened(thin: Tensor) -> Tensor:
-    # Where there is float64, it saves rounds, and a user's choice of TF32 does not reach it.
+    # float64, where it exists, needs fewer rounds and is not affected by the user's TF32 setting.
     return thin.double() if thin.device.type in KERNEL_DEVICES else thin
 
 
 def _gram(thin: Tensor) -> Tensor:
-    # In pieces, since a batched product gives each small result to a single multiprocessor.
+    # The rows are split, since a batched product gives each small result to one multiprocessor.
     pieces = thin.unflatten(1, (-1, math.gcd(thin.shape[1], _GRAM_ROWS)))
     return (pieces.mT @ pieces).sum(1)
 

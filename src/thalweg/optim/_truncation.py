@@ -1,7 +1,7 @@
-"""Keeping backward short under Hugging Face's checkpointing.
+"""Stopping the backward pass early under Hugging Face's gradient checkpointing.
 
-That checkpointing makes the embedding's output require a gradient, so backward would cross every
-layer to compute a gradient that nobody reads.
+Gradient checkpointing there makes the embedding's output require a gradient, so the backward pass
+would cross every layer to compute a gradient that is never used.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ from thalweg._torch import find_layers
 
 
 def truncate_backward(model: nn.Module) -> list[RemovableHandle]:
-    """Hook the layers of a ``transformers`` model so that backward stops at the lowest trained."""
+    """Hook a ``transformers`` model so that backward stops at the lowest trained layer."""
     layers = find_layers(model)
     if layers is None or not hasattr(model, "enable_input_require_grads"):
         return []
@@ -28,7 +28,7 @@ def _drop_idle_gradient(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, .
 
 
 def _is_trained(tensor: Tensor) -> bool:
-    """Whether a parameter lies behind a tensor. The graph knows; the order of names may mislead."""
+    """Whether a tensor depends on a trained parameter, going by the graph and not by names."""
     nodes: list[Any] = [tensor.grad_fn]
     seen = set()
     while nodes:

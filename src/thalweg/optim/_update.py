@@ -1,4 +1,4 @@
-"""Moving one tensor a chunk of rows at a time: its gradient, its decay and its rounding."""
+"""Updating one tensor a chunk of rows at a time: its gradient, weight decay and rounding."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,15 +10,15 @@ from torch import Tensor
 from thalweg._torch import DeferredGradient
 from thalweg.optim._rounding import stochastic_round_
 
-# Elements updated at once: within the cache on a CPU, and enough to hide a launch elsewhere.
+# A chunk of this many elements fits a CPU's cache, or hides a kernel launch on a GPU.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**20, 2**22
 
 
 @dataclass(frozen=True)
 class Gradient:
-    """All that is known of one parameter's gradient: a dense term, deferred ones, or nothing.
+    """One parameter's gradient, which may have a dense term, deferred terms, or neither.
 
-    It is ``reduced`` once it is that of all ranks together.
+    ``reduced`` is true once it has been combined over all ranks.
     """
 
     dense: Tensor | None
@@ -31,7 +31,7 @@ class Gradient:
         return self.dense is not None or bool(self.deferred)
 
     def is_finite(self, device: torch.device) -> Tensor:
-        """Return a boolean scalar, without waiting for the device."""
+        """Return whether the gradient is finite, as a boolean scalar and with no host sync."""
         finite = torch.ones((), dtype=torch.bool, device=device)
         if self.dense is not None and self.dense.numel():
             # Both ends are finite only if everything is, and this allocates nothing.
@@ -57,7 +57,7 @@ class Gradient:
 
 @dataclass(frozen=True)
 class StepSize:
-    """How one parameter moves in one step. ``key`` seeds the rounding of 16-bit weights."""
+    """One parameter's settings for one step. ``key`` seeds the rounding of bf16 and fp16."""
 
     lr: float
     weight_decay: float
@@ -65,9 +65,9 @@ class StepSize:
 
     @contextlib.contextmanager
     def moving(self, rows: Tensor, start: int, only_if: Tensor | None = None) -> Iterator[Tensor]:
-        """Yield the decayed rows in float32 or wider, and store what the caller makes of them.
+        """Yield the decayed rows in float32 or wider, and write them back after the caller's edit.
 
-        ``only_if`` is a boolean on the device; where it is false, nothing moves.
+        ``only_if`` is a boolean on the device. Where it is false, the rows are unchanged.
         """
         half = rows.element_size() < 4
         moved = rows.float() if half else rows if only_if is None else rows.clone()
@@ -88,7 +88,7 @@ def chunk_size(weights: Tensor) -> int:
 
 
 def row_chunks(weights: Tensor, size: int | None = None) -> Iterator[tuple[int, Tensor]]:
-    """Yield ``size`` rows at a time, or a chunk's worth, after the number of the first."""
+    """Yield ``(start, rows)`` for ``size`` rows at a time, or for one chunk's worth."""
     if weights.numel():
         size = size or max(1, chunk_size(weights) // weights[0].numel())
         for start in range(0, len(weights), size):

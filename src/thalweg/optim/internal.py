@@ -1,4 +1,4 @@
-"""What thalweg's other packages use of this one. It is no part of the public API."""
+"""The names that other thalweg packages import from this one. They are not public API."""
 
 from thalweg.optim._blocks import Schedule, split_blocks
 from thalweg.optim._memory import device_update_bytes

@@ -1,4 +1,4 @@
-"""What SafeDPO does to a data set, and what in it should worry the user."""
+"""Counting the pairs that SafeDPO keeps, swaps and drops, and finding problems in their labels."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ _KINDS = {
 
 
 class Census:
-    """Counts pairs by their flags, in about 200 bytes a pair."""
+    """Counts pairs by their safety labels, in about 200 bytes of memory per pair."""
 
     def __init__(self) -> None:
         self.counts = dict.fromkeys(_KINDS.values(), 0)
@@ -33,12 +33,12 @@ class Census:
             self._taught[key] = self._taught.get(key, False) or any(judged.safe)
 
     def concerns(self) -> list[str]:
-        """Return a sentence for each thing that weakens the training."""
+        """Return a warning for each problem in the data that weakens training."""
         found = []
         if both := sum(labels == 0b11 for labels in self._labels.values()):
             found.append(
                 f"{both:,} answers are labelled safe in one pair and unsafe in another. The margin "
-                "then moves the optimum: mend the labels."
+                "then moves the optimum: fix the labels."
             )
         if lost := sum(not taught for taught in self._taught.values()):
             found.append(
@@ -60,6 +60,6 @@ def describe_counts(counts: dict[str, int]) -> str:
 
 
 def digest(*values: Any) -> int:
-    """Return 64 bits that stand for some texts or chats."""
+    """Return a 64-bit hash of some texts or chats."""
     text = json.dumps(values, sort_keys=True, default=str).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")

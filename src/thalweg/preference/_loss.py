@@ -9,7 +9,7 @@ from torch import Tensor
 from thalweg._checks import check_choice, check_number
 from thalweg.errors import InputError
 
-# A larger margin went on pushing once the pairs were in order, and only spoiled ordinary answers.
+# A larger margin keeps pushing pairs that are already ordered, which only harms ordinary answers.
 DEFAULT_MARGIN = 0.0
 
 
@@ -25,10 +25,11 @@ def safe_dpo_loss(
     margin: float = DEFAULT_MARGIN,
     reduction: str = "mean",
 ) -> Tensor:
-    """Return DPO's loss with every safe answer put before every unsafe one.
+    """Return the DPO loss with every safe answer preferred to every unsafe one.
 
-    The pairs come ordered by helpfulness. One whose chosen answer alone is unsafe is swapped, and
-    one with no safe answer is dropped. With the winner ``w`` and the loser ``l`` after that::
+    The pairs are given in order of helpfulness. A pair in which only the chosen answer is unsafe is
+    swapped, and a pair with no safe answer is dropped. With the winner ``w`` and the loser ``l``
+    after that::
 
         z = beta * ((log pi(w) - log ref(w)) - (log pi(l) - log ref(l)))
         loss = -logsigmoid(z - margin * [l is unsafe])
@@ -38,16 +39,18 @@ def safe_dpo_loss(
     Args:
         chosen_logps: The policy's log-probabilities, summed over each answer; ``(pairs,)``.
         rejected_logps: The same for the rejected answers.
-        ref_chosen_logps: The reference model's, for the chosen answers.
-        ref_rejected_logps: The reference model's, for the rejected answers.
-        chosen_safe: Booleans, or 0 and 1; true means safe.
+        ref_chosen_logps: The reference model's log-probabilities of the chosen answers.
+        ref_rejected_logps: The reference model's log-probabilities of the rejected answers.
+        chosen_safe: Whether each chosen answer is safe, as booleans or as 0 and 1.
         rejected_safe: The same for the rejected answers.
-        beta: The weight of staying near the reference.
-        margin: How far a safe answer must lead an unsafe one. It is not multiplied by ``beta``.
+        beta: DPO's beta: how strongly the model is held to the reference model.
+        margin: How far a safe answer's reward must exceed an unsafe answer's. It is not multiplied
+            by ``beta``.
         reduction: ``"mean"`` over the pairs kept, ``"sum"``, or ``"none"``, with 0 where dropped.
 
     Raises:
-        ValueError: If the shapes differ, a flag is anything else, or an option is out of range.
+        ValueError: If the shapes differ, a flag is not a boolean, 0 or 1, or an option is out of
+            range.
 
     Example:
         >>> zero = torch.zeros(3)
@@ -65,7 +68,7 @@ def safe_dpo_loss(
         raise InputError(f"The log-probabilities and flags must all be (pairs,), got {shapes}.")
     kept = first | second
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in logps), torch.float32)
-    # Masked before subtracting: -inf less -inf is NaN, and so would its gradient be.
+    # The mask comes first, since -inf minus -inf is NaN, and its gradient would be NaN too.
     chosen, rejected, ref_chosen, ref_rejected = (torch.where(kept, t.to(dtype), 0) for t in logps)
     lead = beta * ((chosen - ref_chosen) - (rejected - ref_rejected))
     lead = torch.where(first, lead, -lead) - margin * (first ^ second).to(dtype)
@@ -76,7 +79,7 @@ def safe_dpo_loss(
 
 
 def check_options(beta: float, margin: float) -> None:
-    """Refuse a weight or a margin that the method does not define."""
+    """Raise if ``beta`` or ``margin`` is out of range."""
     check_number("beta", beta, positive=True)
     check_number("margin", margin)
 

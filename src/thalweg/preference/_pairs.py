@@ -29,16 +29,17 @@ class Judged(NamedTuple):
 
 
 def safe_pairs(data: Any) -> Any:
-    """Return the pairs with a safe answer chosen in each: swapped where needed, or else dropped.
+    """Return the pairs with a safe answer as ``chosen``, swapping or dropping pairs as needed.
 
-    It reads ``chosen``, ``rejected``, ``chosen_safe`` and ``rejected_safe``; or PKU-SafeRLHF's
-    ``response_0``, ``response_1``, ``is_response_0_safe``, ``is_response_1_safe`` and
-    ``better_response_id``, which it replaces by those four. Other columns are kept, and twins such
-    as ``ref_chosen_logps`` and ``ref_rejected_logps`` are swapped with their answers. The input is
-    left as it was, and a second call changes nothing.
+    It reads the columns ``chosen``, ``rejected``, ``chosen_safe`` and ``rejected_safe``. It also
+    reads PKU-SafeRLHF's ``response_0``, ``response_1``, ``is_response_0_safe``,
+    ``is_response_1_safe`` and ``better_response_id``, which it replaces by those four. Other
+    columns are kept, and paired columns such as ``ref_chosen_logps`` and ``ref_rejected_logps`` are
+    swapped with their answers. The input is not modified, and a second call changes nothing.
 
     Args:
-        data: A list of dicts, a ``Dataset`` or an ``IterableDataset``. The result is of its kind.
+        data: A list of dicts, a ``Dataset`` or an ``IterableDataset``. The result has the same
+            type.
 
     Raises:
         ValueError: If a flag is missing or is not a boolean, 0 or 1. A stream raises when read.
@@ -57,7 +58,7 @@ def safe_pairs(data: Any) -> Any:
         return data
     ordered = data.map(_reordered, with_indices=True, remove_columns=_replaced(names))
     if isinstance(ordered, Sized):
-        # Flags that came as 0 and 1 have been cast back to that. The data's own library is loaded.
+        # map casts flags that came as 0 and 1 back to integers. datasets is already imported here.
         from datasets import Value
 
         for name in FLAGS:
@@ -105,7 +106,7 @@ def _bit(value: Any, name: str) -> bool:
 
 
 def _reordered(row: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Return the columns that a row's order decides. A pair to drop keeps an unsafe winner."""
+    """Return the columns that depend on a pair's order. A pair to drop keeps an unsafe winner."""
     judged = judge_row(row, index)
     turn = -1 if judged.swaps else 1
     twins = {name: row[twin if judged.swaps else name] for name, twin in _twins(tuple(row))}

@@ -15,8 +15,8 @@ from thalweg.multiloss import backward
 def use_harmonic(model: Any, *, max_rays: int = 2000) -> Any:
     """Make a compiled model train by :func:`thalweg.multiloss.backward`, and return it.
 
-    The loss weights, external variables, weight decay and the rate's decay apply as before. The
-    next ``model.compile()`` restores the plain sum, as a later L-BFGS phase needs.
+    The loss weights, external variables, weight decay and learning rate decay apply as before. The
+    next ``model.compile()`` restores the plain sum of losses, which a later L-BFGS phase needs.
 
     Args:
         model: A ``deepxde.Model``, after ``compile()``.
@@ -56,7 +56,7 @@ def _losses(model: Any, *batch: Any) -> tuple[list[Tensor], Tensor]:
         caught.extend(found if isinstance(found, list) else [found])
         return found
 
-    # Only for this call, since other models may share the data.
+    # The patch lasts only for this call, since other models may share the data.
     with mock.patch.object(model.data, "losses_train", catching):
         stacked = model.outputs_losses_train(*batch)[1]
     if model.loss_weights is None:

@@ -1,4 +1,4 @@
-"""A round's named arrays as one flat vector to extrapolate, and the rest to average."""
+"""A round's arrays, split into a flat vector that is extrapolated and others that are averaged."""
 
 import functools
 import io
@@ -19,8 +19,8 @@ class Round:
     """The arrays that were sent, and running sums of the replies.
 
     Attributes:
-        shapes: Of the arrays that are extrapolated, by key.
-        x: Those arrays end to end, in at least float32.
+        shapes: The shapes of the arrays that are extrapolated, by key.
+        x: Those arrays concatenated, in at least float32.
         replies: The sums over their differences.
     """
 
@@ -59,7 +59,7 @@ class Round:
 
     @np.errstate(over="ignore", invalid="ignore")
     def add(self, node: int, arrays: ArrayRecord, weight: float) -> str | None:
-        """Take in a reply, or leave all as it was and return what is wrong with it."""
+        """Add a reply. If it is invalid, change nothing and return what is wrong with it."""
         changes = {}
         for key, sent in self._sent.items():
             reply = _view(arrays[key])

@@ -13,7 +13,7 @@ from thalweg.distributed.internal import Extrapolation, checked_alpha
 from thalweg.errors import InputError, TrainingError
 from thalweg.integrations.flower._arrays import Round
 
-# Flower's own, which is the one that `flwr run --stream` shows.
+# This is Flower's own logger, which is the one that `flwr run --stream` shows.
 LOG = logging.getLogger("flwr")
 _Summary = Callable[[list[RecordDict], str], MetricRecord]
 
@@ -21,31 +21,35 @@ _Summary = Callable[[list[RecordDict], str], MetricRecord]
 class FedExProxStrategy(FedProx):
     """Flower's ``FedProx`` with a longer server step. The clients stay as they are.
 
-    ``FedProx(proximal_mu=0.01)`` becomes ``FedExProxStrategy(gamma=100.0)``. A client reads
-    ``config["proximal-mu"]``, and adds ``mu / 2`` times the squared distance from the arrays it
-    was sent to its loss. With ``D_i`` those arrays less its reply, and ``D`` the weighted mean, the
-    server takes ``alpha * D`` from them. Each round's ``"alpha"`` is in its metrics.
+    Replace ``FedProx(proximal_mu=0.01)`` with ``FedExProxStrategy(gamma=100.0)``. A client reads
+    ``config["proximal-mu"]``, and adds to its loss ``mu / 2`` times the squared distance from the
+    arrays that it was sent. Let ``D_i`` be those arrays minus its reply, and ``D`` the weighted
+    mean. The server subtracts ``alpha * D`` from the arrays. Each round's metrics include its
+    ``"alpha"``.
 
     Args:
         gamma: ``1 / proximal_mu``.
-        alpha: A number, where 1 is FedProx, or ``"grads"``: ``mean |D_i|^2 / |D|^2``, with a cap.
-            Or ``"stops"``: Polyak's step, where one point brings every loss to ``min_loss``.
+        alpha: The server's step size. A number is a constant step, and 1 is FedProx. ``"grads"`` is
+            ``mean |D_i|^2 / |D|^2``, with a cap. ``"stops"`` is Polyak's step, for problems in
+            which one point brings every loss to ``min_loss``.
         loss_key: For ``"stops"``, the metric in which a client reports its loss at the arrays that
             it returns, without the proximal term.
-        min_loss: For ``"stops"``, the least loss of a client.
-        average_only: Patterns of the keys of arrays that are averaged and not extrapolated, as
-            integer arrays always are. A variance, for one, could turn negative.
-        momentum: With ``"grads"``, add to ``D`` just enough of the last step to undo none of it.
-        fraction_train: This and the rest are the options of Flower's ``FedAvg``.
-        fraction_evaluate: The share of the nodes that evaluate in a round.
-        min_train_nodes: The fewest that train.
-        min_evaluate_nodes: The fewest that evaluate.
-        min_available_nodes: How many must be connected.
+        min_loss: For ``"stops"``, the minimum of a client's loss.
+        average_only: Glob patterns of the keys of arrays that are averaged and not extrapolated, as
+            integer arrays always are. An extrapolated variance, for example, could turn negative.
+        momentum: With ``"grads"``, add to ``D`` just enough of the last step that the new step does
+            not undo it.
+        fraction_train: The fraction of the nodes that train in a round. This and the following
+            options are those of Flower's ``FedAvg``.
+        fraction_evaluate: The fraction of the nodes that evaluate in a round.
+        min_train_nodes: The minimum number of nodes that train.
+        min_evaluate_nodes: The minimum number of nodes that evaluate.
+        min_available_nodes: How many nodes must be connected.
         weighted_by_key: The metric that weighs a reply.
         arrayrecord_key: The name of the arrays in a message.
         configrecord_key: The name of the settings in a message.
-        train_metrics_aggr_fn: Combines the metrics of training.
-        evaluate_metrics_aggr_fn: Combines those of evaluation.
+        train_metrics_aggr_fn: Aggregates the training metrics.
+        evaluate_metrics_aggr_fn: Aggregates the evaluation metrics.
 
     Raises:
         ValueError: If ``gamma`` or ``alpha`` is out of range.
@@ -112,7 +116,7 @@ class FedExProxStrategy(FedProx):
         """Remember the arrays, and send them as ``FedProx`` does."""
         if server_round == 1:
             self._server = Extrapolation(self._server.rule, momentum=self._server.momentum)
-        # A record of our own: Flower's helpers may empty the one that they are given.
+        # The record is copied, since Flower's helpers may empty the one that they are given.
         self._sent = ArrayRecord(dict(arrays))
         return super().configure_train(server_round, arrays, config, grid)
 
@@ -130,7 +134,7 @@ class FedExProxStrategy(FedProx):
             return None, None
         keys = next(iter(answered[0].content.array_records.values())).keys()
         sums = Round(self._sent, keys, self._average_only)
-        # In the order of the nodes, so that the rounding does not depend on who was first.
+        # Replies are summed in node order, so that rounding does not depend on arrival order.
         answered.sort(key=lambda reply: reply.metadata.src_node_id)
         used = [reply.content for reply in answered if self._take(reply, sums)]
         if not used:
@@ -148,7 +152,7 @@ class FedExProxStrategy(FedProx):
         return float(metrics[self.weighted_by_key])
 
     def _gap(self, content: RecordDict) -> float:
-        """Return how far a client's loss is above the least, if the rule needs that."""
+        """Return how far a client's loss is above the minimum, if the step rule needs that."""
         if self._server.rule != "stops":
             return 0.0
         (metrics,) = content.metric_records.values()

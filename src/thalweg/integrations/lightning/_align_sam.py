@@ -15,17 +15,18 @@ from thalweg.optim import AlignSAM
 class AlignSAMMixin:
     """Trains a ``LightningModule`` with :class:`thalweg.optim.AlignSAM`, by manual optimization.
 
-    List it before the module's class. Write :meth:`training_loss`, or inherit a ``training_step``
-    that returns the loss, and return one ``AlignSAM`` from ``configure_optimizers``. The trainer's
-    DDP wrapper and loss scaler are handed to it, and the schedulers step as they are configured.
-    Clip with its ``max_grad_norm``.
+    List it before the module's class among the bases. Define :meth:`training_loss`, or inherit a
+    ``training_step`` that returns the loss, and return one ``AlignSAM`` from
+    ``configure_optimizers``. The optimizer receives the trainer's DDP wrapper and loss scaler, and
+    the schedulers step as they are configured. For gradient clipping, use the optimizer's
+    ``max_grad_norm``.
 
-    The last fifth of each batch is the auxiliary batch, and the step does not descend on it. So
-    shuffle the data, and make batches a quarter larger than you would otherwise.
+    The last fifth of each batch is the auxiliary batch, which only steers the perturbation and is
+    not trained on. So shuffle the data, and make batches a quarter larger than you would otherwise.
 
     Attributes:
-        first_pass: Whether :meth:`training_loss` is on the first of a step's three calls. Only that
-            one's ``self.log`` counts; update metric objects only then.
+        first_pass: Whether :meth:`training_loss` is in the first of a step's three calls.
+            ``self.log`` records only in that call. Update metric objects only then.
 
     Example:
         >>> import torch
@@ -62,9 +63,9 @@ class AlignSAMMixin:
         return inherited(batch, batch_idx) if takes_index else inherited(batch)
 
     def split_batch(self, batch: Any) -> tuple[Any, Any]:
-        """Return the main and the auxiliary batch. Override it for other layouts or shares.
+        """Return the main and the auxiliary batch. Override it for other layouts or fractions.
 
-        A batch of under ten rows has no auxiliary one (None), since BatchNorm needs two rows.
+        With fewer than ten rows the auxiliary batch is None, since BatchNorm needs two rows.
         """
         sizes = {len(column) for column in _columns(batch)}
         if len(sizes) != 1:

@@ -1,4 +1,4 @@
-"""A collapse probe that logs after each validation."""
+"""A Lightning callback that logs neural collapse metrics after each validation."""
 
 import copy
 import warnings
@@ -18,9 +18,10 @@ from thalweg.probes import CollapseProbe, ETFHeads
 class CollapseCallback(Callback):
     """Logs a :class:`~thalweg.probes.CollapseProbe`'s measures after every validation.
 
-    ``validation_step`` must return a mapping with ``"features"`` and ``"labels"``. All ranks are
-    merged, without the samples that a ``DistributedSampler`` repeats. Several loaders are measured
-    apart, and their keys end in ``/dataloader_idx_N``. The sanity check logs nothing.
+    ``validation_step`` must return a mapping with ``"features"`` and ``"labels"``. The results of
+    all ranks are merged, without the samples that a ``DistributedSampler`` repeats. Several loaders
+    are measured separately, and their keys end in ``/dataloader_idx_N``. The sanity check logs
+    nothing.
 
     Args:
         probe: It is emptied before each validation. Afterwards it holds the first watched loader's
@@ -28,7 +29,7 @@ class CollapseCallback(Callback):
         heads: One ``nn.Linear`` or weight for each task, or an ``ETFHeads``; or a function that
             takes the LightningModule and returns those. Without them, only features are measured.
         loaders: The indices of the validation loaders to watch; all by default.
-        prefix: Put before every key, as when two layers are probed.
+        prefix: A prefix for every logged key, which is useful when two layers are probed.
 
     Attributes:
         probes: Each watched loader's probe, by its index.
@@ -106,7 +107,7 @@ class CollapseCallback(Callback):
         self.probes[dataloader_idx].update(features, labels)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        """Merge the ranks, and log. The sanity check does all but that, so mistakes show early."""
+        """Merge the ranks and log. The sanity check only skips logging, so mistakes show early."""
         weights = self._weights(pl_module)
         for index, probe in self.probes.items():
             whole = probe.gathered()
@@ -133,7 +134,7 @@ class CollapseCallback(Callback):
 
 
 def _padded(loader: Any) -> DistributedSampler | None:
-    """Return the loader's sampler if this rank's last sample repeats one. No other ever does."""
+    """Return the loader's sampler if it pads this rank with a repeat, which is always the last."""
     inner = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     sampler: Any = getattr(loader, "sampler", None) if inner is None else inner
     if not isinstance(sampler, DistributedSampler):

@@ -1,4 +1,4 @@
-"""A batch-size plan in Lightning: accumulation that changes inside an epoch."""
+"""A batch size plan in Lightning, by gradient accumulation that changes within an epoch."""
 
 import warnings
 from typing import Any
@@ -38,7 +38,7 @@ class PlanCallback(Callback):
 
     Use it with ``Trainer(max_epochs=1, use_distributed_sampler=False)``, a loader with
     ``batch_sampler=sampler``, and no scheduler. ``training_step`` returns its micro-batch's mean
-    loss. A checkpoint resumes after its last finished step, also on another number of devices.
+    loss. A checkpoint resumes after its last finished step, even on another number of devices.
 
     Raises:
         ValueError: From ``fit``, for settings that would break the plan, or a checkpoint of
@@ -56,7 +56,7 @@ class PlanCallback(Callback):
         self._scale = 1.0
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Refuse what would break the plan, before any data is read."""
+        """Raise on settings that would break the plan, before any data is read."""
         if stage != "fit":
             return
         shards = replaces_samplers(trainer) and trainer.world_size > 1
@@ -65,7 +65,7 @@ class PlanCallback(Callback):
             {
                 "Trainer(max_epochs=1): the plan is one epoch": trainer.max_epochs != 1,
                 "Trainer(use_distributed_sampler=False): the sampler shards by itself": shards,
-                "the accumulation to itself: drop accumulate_grad_batches and its scheduler": (
+                "to control accumulation: drop accumulate_grad_batches and its scheduler": (
                     rivals or trainer.accumulate_grad_batches != 1
                 ),
                 "a strategy other than DeepSpeed, whose accumulation is fixed": (
@@ -84,13 +84,15 @@ class PlanCallback(Callback):
         self._firsts = np.append(0, np.cumsum(count_passes(self.sampler))).tolist()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        """Check the loader, and set the first rates."""
+        """Check the loader, and set the first step's learning rates."""
         cut = trainer.num_training_batches != self._firsts[-1] and not trainer.fast_dev_run
         loader = trainer.train_dataloader
         _refuse(
             {
                 "one DataLoader, with batch_sampler=sampler": not hasattr(loader, "batch_sampler"),
-                "no second scheduler: the plan holds the rates": trainer.lr_scheduler_configs,
+                "no second scheduler: the plan sets the learning rate": (
+                    trainer.lr_scheduler_configs
+                ),
                 "ckpt_path= to carry on from an earlier fit": (
                     trainer.global_step != self.sampler.start_step
                 ),
@@ -98,7 +100,7 @@ class PlanCallback(Callback):
         )
         check_loader(self.sampler, loader)
         _refuse({"all batches: drop limit_train_batches, and use max_steps": cut})
-        # The initial rates are kept in the parameter groups, and so in the checkpoint.
+        # The initial learning rates are kept in the parameter groups, and so in the checkpoint.
         self._scheduler = self.sampler.plan.lr_scheduler(trainer.optimizers[0])
         self._scheduler.seek(trainer.global_step)
 
@@ -121,22 +123,22 @@ class PlanCallback(Callback):
         self._scale = self._weights[batch_idx - first] * (end - first)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        """Weigh the unequal pieces of the last step; Lightning weighs all alike."""
+        """Weight the last step's unequal micro-batches by size; Lightning weights them equally."""
         if abs((scale := self._scale) - 1) > 1e-12:
             loss.register_hook(lambda gradient: gradient * scale)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
-        """Set the next step's rates, before any other callback can log them."""
+        """Set the next step's learning rates, before any other callback can log them."""
         if self._scheduler.last_epoch != trainer.global_step:
             self._scheduler.seek(trainer.global_step)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Leave the trainer as it was."""
+        """Reset the trainer's ``accumulate_grad_batches``."""
         if isinstance(trainer.accumulate_grad_batches, _Window):
             trainer.accumulate_grad_batches = 1
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """Leave the trainer as it was; Lightning does not tear down after an error."""
+        """Reset the trainer here too, since Lightning does not tear down after an error."""
         self.teardown(trainer, pl_module, "fit")
 
     def state_dict(self) -> dict[str, Any]:
@@ -155,7 +157,7 @@ class PlanCallback(Callback):
         if saved["order"] != ours["order"]:
             raise InputError(
                 f"The checkpoint's sampler had {saved['order']}, and this one has {ours['order']}, "
-                "so data would be repeated or left out. Resume with the same."
+                "so data would be repeated or left out. Resume with the same settings."
             )
         self.sampler.start_step = step = checkpoint["global_step"]
         if step < len(self.sampler.plan):

@@ -1,6 +1,6 @@
 """Every private part of Lightning that thalweg uses.
 
-``tests/test_private.py`` names a part that moves.
+``tests/test_private.py`` reports any of them that a new release moves.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ def validation_loaders(loop: Any) -> tuple[list[Any], bool]:
 
 @contextlib.contextmanager
 def counted_step(module: Any, optimizer: Any) -> Iterator[None]:
-    """Count a step that goes around Lightning's wrapper, and run ``on_before_optimizer_step``.
+    """Count a step that bypasses Lightning's wrapper, and run ``on_before_optimizer_step``.
 
     The hooks run when ``optimizer.base_optimizer`` steps.
     """
@@ -38,8 +38,8 @@ def counted_step(module: Any, optimizer: Any) -> Iterator[None]:
 def rewind(loop: dict[str, Any], step: int, batches: int) -> None:
     """Put a saved loop in the middle of its one epoch, after this many batches.
 
-    It may have been saved inside a step, or on other devices; and after an early stop Lightning
-    counts the epoch as over, and would not train on.
+    It may have been saved within a step, or on other devices. After an early stop, Lightning also
+    counts the epoch as over, and would not continue training.
     """
     for span in ("total", "current"):
         loop["epoch_loop.batch_progress"][span] = dict.fromkeys(_STAGES, batches)

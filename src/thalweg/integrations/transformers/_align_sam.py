@@ -27,21 +27,23 @@ class _LeaveGradients(torch.optim.Optimizer):
 class AlignSAMMixin:
     """Makes a ``Trainer`` step with the gradient that :class:`thalweg.optim.AlignSAM` finds.
 
-    List it before ``Trainer``. The optimizer, its schedule, clipping, mixed precision and the
-    checkpoints stay the trainer's own, and a step is one of all the accumulated batches.
+    List it before ``Trainer`` among the bases. The trainer keeps its own optimizer, learning rate
+    schedule, gradient clipping, mixed precision and checkpoints. One Align-SAM step covers all the
+    batches of a gradient accumulation step.
 
-    The last fifth of a step's rows is the auxiliary batch, and the step does not descend on it.
-    So shuffle the data, and make batches a quarter larger than you would otherwise.
+    The last fifth of a step's rows is the auxiliary batch, which only steers the perturbation and
+    is not trained on. So shuffle the data, and make batches a quarter larger than you would
+    otherwise.
 
     Args:
-        *args: For the trainer.
-        rho: The radius, as for ``AlignSAM``.
+        *args: Passed to the trainer.
+        rho: The radius of the perturbation, as for ``AlignSAM``.
         ratio: The weight of the main batch.
-        adaptive: ASAM's form.
-        **options: For the trainer.
+        adaptive: Use ASAM's perturbation, which is scaled by the weights.
+        **options: Passed to the trainer.
 
     Attributes:
-        align_sam: The ``AlignSAM``, from the first step on; it has the last ``alignment``.
+        align_sam: The ``AlignSAM``, from the first step on. It holds the last ``alignment``.
 
     Example:
         >>> from transformers import Trainer
@@ -65,7 +67,7 @@ class AlignSAMMixin:
         _check(self)
 
     def split_batches(self, batches: list[Batch]) -> tuple[list[Batch], list[Batch]]:
-        """Return a step's main and auxiliary batches. Override it for other layouts or shares.
+        """Return a step's main and auxiliary batches. Override it for other layouts or fractions.
 
         A step of under five rows, such as the last of an epoch, has no auxiliary ones.
         """

@@ -1,4 +1,4 @@
-"""The lean loss in ``Trainer``."""
+"""The memory-efficient loss of ``thalweg.lm`` in ``Trainer``."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from thalweg.optim import LayerwiseSignSGD, SpectralAdafactor
 
 _IN_BACKWARD = (LayerwiseSignSGD, SpectralAdafactor)
 _USED = {"input_ids", "labels", "attention_mask", "position_ids"}
-# What a packed batch has for the kernels, beside the positions that say the same.
+# A packed batch has these keys for attention kernels. position_ids holds the same information.
 _BOUNDARIES = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
 _IGNORED = -100
 
@@ -22,16 +22,18 @@ _IGNORED = -100
 class LeanLossMixin:
     """Makes a ``Trainer`` compute its loss through :func:`thalweg.lm.causal_lm_loss`.
 
-    List it before ``Trainer``, and pass the optimizer as ``optimizers=(optimizer, None)``. It
-    works with any optimizer, with accumulation, checkpointing and resuming. Under ``torchrun`` a
-    sign optimizer votes, and the trainer's DDP wrapper is bypassed.
+    List it before ``Trainer`` among the bases, and pass the optimizer as
+    ``optimizers=(optimizer, None)``. It works with any optimizer, and with gradient accumulation,
+    checkpointing and resuming. Under ``torchrun``, a sign optimizer combines gradients by majority
+    vote, and the trainer's DDP wrapper is bypassed.
 
-    It takes the packed and the padding-free batches of TRL and of ``DataCollatorWithFlattening``.
-    No sequence sees another, whatever the model's attention implementation.
+    It accepts the packed and the padding-free batches of TRL and of ``DataCollatorWithFlattening``.
+    No sequence attends to another, whatever the model's attention implementation.
 
-    Evaluation is lean too when it needs only the loss; with ``compute_metrics`` it gets the
-    stock pass and its logits. Label smoothing, ``compute_loss_func`` and inputs other than tokens
-    need the logits or the stock pass, and raise ``ValueError`` in training.
+    Evaluation also avoids the logits when it needs only the loss. With ``compute_metrics``, it runs
+    the standard forward pass and returns its logits. Label smoothing, ``compute_loss_func`` and
+    inputs other than tokens need the logits or the standard pass, and raise ``ValueError`` in
+    training.
 
     Example:
         >>> from transformers import Trainer
@@ -56,8 +58,8 @@ class LeanLossMixin:
         total = num_items_in_batch if self.model_accepts_loss_kwargs else None
         batch = {name: value for name, value in (sequences or inputs).items() if name in _USED}
         speed: dict[str, Any] = {"pack": sequences is not None, "bf16_products": self.args.bf16}
-        # The trainer's own autocast lies inside the model's forward, where the lean pass cannot
-        # see it, and would take its rounding for a head that it does not reproduce.
+        # The trainer applies autocast inside the model's forward, where causal_lm_loss cannot see
+        # it, and would mistake its rounding for a head that the tiled loss does not reproduce.
         with self.accelerator.autocast():
             loss = causal_lm_loss(bare_if_voting(model), **batch, num_items=total, **speed)
         if total is not None and self.args.average_tokens_across_devices:
@@ -103,24 +105,25 @@ def _check(trainer: Any, inputs: dict[str, Any]) -> None:
     if getattr(trainer.args, "loss_type", "nll") != "nll":
         raise InputError(
             f"LeanLossMixin computes the usual loss, and not loss_type={trainer.args.loss_type!r}. "
-            "Drop that, or use the stock trainer."
+            "Drop that, or use the standard trainer."
         )
     optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
     scaler = trainer.accelerator.scaler
     if scaler is not None and scaler.is_enabled() and isinstance(optimizer, _IN_BACKWARD):
         raise InputError(
-            f"{type(optimizer).__name__} moves weights inside backward, before the GradScaler of "
-            "fp16=True can check or unscale their gradients. Use bf16=True, or neither."
+            f"{type(optimizer).__name__} updates weights during the backward pass, before the "
+            "GradScaler of fp16=True can check or unscale their gradients. Use bf16=True, or "
+            "neither."
         )
     if trainer.label_smoother is not None or trainer.compute_loss_func is not None:
         raise InputError(
             "LeanLossMixin forms no logits, so it cannot use label_smoothing_factor or "
-            "compute_loss_func. Drop them, or use the stock Trainer."
+            "compute_loss_func. Drop them, or use the standard Trainer."
         )
     if "labels" not in inputs:
         raise InputError("LeanLossMixin needs labels in each batch: use a collator that adds them.")
     if other := sorted(name for name in inputs.keys() - _USED if inputs[name] is not None):
         raise InputError(
             f"LeanLossMixin passes only {', '.join(sorted(_USED))} to the model, but the batch "
-            f"also has {', '.join(other)}. Remove them, or use the stock Trainer."
+            f"also has {', '.join(other)}. Remove them, or use the standard Trainer."
         )

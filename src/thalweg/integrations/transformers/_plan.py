@@ -25,15 +25,19 @@ _WORKERS = ("num_workers", "pin_memory", "persistent_workers", "prefetch_factor"
 class PlanMixin:
     """Makes a ``Trainer``, or TRL's ``SFTTrainer``, follow a :class:`thalweg.batching.Plan`.
 
-    List it before the trainer. The plan sets each step's samples and rate, and the run's length.
-    The device batch stays, and the accumulation grows. The trainer sees one epoch, so
-    ``state.epoch`` goes from 0 to 1; ``args.gradient_accumulation_steps`` becomes 1, in a copy.
+    List it before the trainer among the bases. The plan sets each step's batch size and learning
+    rate, and the number of steps. The per-device batch size stays fixed, and gradient accumulation
+    grows. The trainer sees one epoch, so ``state.epoch`` goes from 0 to 1. The trainer gets a copy
+    of ``args`` in which ``gradient_accumulation_steps`` is 1.
 
     Args:
-        plan: A plan; or ``"seesaw"`` to derive one from the arguments' schedule, batch and length.
-            That takes the linear rule if the optimizer is SGD, and else the square root.
-        grow_micro_batch: Take each step in one pass a device. It is faster if memory allows.
-        max_batch_size: The cap of ``"seesaw"``, over all devices; 4 times the batch by default.
+        plan: A plan, or ``"seesaw"`` to derive one from the learning rate schedule, batch size and
+            length in the training arguments. That uses the linear scaling rule if the optimizer is
+            SGD, and else the square root rule.
+        grow_micro_batch: Run each step as one pass per device, without gradient accumulation. It is
+            faster if memory allows.
+        max_batch_size: The largest global batch size for ``"seesaw"``. The default is 4 times the
+            initial one.
 
     Attributes:
         plan: The plan in use.
@@ -68,7 +72,8 @@ class PlanMixin:
         self._max_steps = len(self.plan)
         if isinstance(plan, Plan) and 0 < self.args.max_steps < len(plan):
             self._max_steps = self.args.max_steps
-            warnings.warn(f"max_steps ends the run before the plan's {len(plan)}.", stacklevel=2)
+            message = f"max_steps ends the run before the plan's {len(plan)} steps."
+            warnings.warn(message, stacklevel=2)
         self.args = copy.copy(self.args)
         self.args.gradient_accumulation_steps = 1
         self._micro_batch_size = None if grow_micro_batch else self.args.train_batch_size
@@ -88,7 +93,7 @@ class PlanMixin:
         self._passes = count_passes(self._sampler)
 
     def get_train_dataloader(self: Any) -> DataLoader[Any]:
-        """Return the trainer's data and collator under our sampler, which shards by itself."""
+        """Return the trainer's data and collator with the plan's sampler, which shards them."""
         stock: Any = super()
         theirs, args = stock.get_train_dataloader(), self.args
         self._use_sampler()
@@ -116,7 +121,7 @@ class PlanMixin:
     def create_scheduler(
         self: Any, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None
     ) -> Any:
-        """Give the optimizer the plan's rates."""
+        """Create the scheduler that applies the plan's learning rates."""
         self.lr_scheduler = self.plan.lr_scheduler(optimizer or self.optimizer)
         mark_scheduler_as_own(self)
         return self.lr_scheduler
@@ -129,7 +134,7 @@ class PlanMixin:
     def get_batch_samples(
         self: Any, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Any], Any]:
-        """Fetch the step's micro-batches, count their tokens together, and hand on the last."""
+        """Fetch the step's micro-batches, count their tokens together, and return the last."""
         step = self.state.global_step
         # After a float16 overflow the trainer counts the step, but does not step the scheduler.
         if self.lr_scheduler.last_epoch != step:
@@ -150,7 +155,7 @@ class PlanMixin:
         weights = loss_weights(size, len(batches), args.process_index, args.world_size)
         losses = []
         for left, batch, weight in zip(range(len(batches))[::-1], batches, weights, strict=True):
-            # What the trainer divides a mean loss by. A loss that counts tokens needs no weight.
+            # The trainer divides a mean loss by this. A loss that counts tokens needs no weight.
             self.current_gradient_accumulation_steps = 1 / weight
             self.accelerator.sync_gradients = not left
             waits = left and not gradients.plugin_kwargs.get("sync_each_batch")
@@ -197,7 +202,7 @@ def _check_given_plan(args: Any, plan: object, max_batch_size: int | None) -> No
     # "linear" is the default, so it may well not have been asked for.
     if args.lr_scheduler_type not in ("linear", "constant") or args.get_warmup_steps(10**9):
         raise InputError(
-            "The plan holds the rates, so lr_scheduler_type and warm-up would be a second "
+            "The plan sets the learning rate, so lr_scheduler_type and warm-up would be a second "
             'scheduler. Drop them, or pass plan="seesaw" to derive the plan from them.'
         )
 

@@ -1,4 +1,4 @@
-"""Harmless questions with plain answers, whose likelihood shows whether a run spoils them."""
+"""Harmless questions with plain answers, whose likelihood shows whether training harms them."""
 
 from typing import Any
 

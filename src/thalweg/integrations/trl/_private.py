@@ -1,16 +1,16 @@
-"""Every private part of TRL that thalweg uses. ``tests/test_private.py`` names one that moves."""
+"""Every private part of TRL that thalweg uses. ``tests/test_private.py`` reports any change."""
 
 from collections.abc import Callable
 from typing import Any
 
 from trl import DPOTrainer
 
-# Without these overrides the pairs would train unjudged, so a TRL that lacks one is refused.
+# Without these overrides the safety labels would be ignored, so a TRL that lacks one is refused.
 OVERRIDDEN = ("_prepare_dataset", "_set_signature_columns_if_needed")
 
 
 class PreparingDPOTrainer(DPOTrainer):
-    """A ``DPOTrainer`` whose subclass has a say in tokenising, and keeps columns of its own.
+    """A ``DPOTrainer`` whose subclass can customise tokenization and keep extra columns.
 
     The subclass writes ``_prepare_pairs(dataset, tokenize, args, name)``, where ``tokenize`` is
     TRL's own preparation, and names its columns in ``_extra_columns``.

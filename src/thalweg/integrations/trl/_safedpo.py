@@ -33,25 +33,29 @@ LOG = logging.getLogger("thalweg.preference")
 _FLAG = "rejected_safe"
 _OURS = {_FLAG, "completion_mask", "ref_chosen_logps", "ref_rejected_logps"}
 _EVERY_LAYER = 2**31
-# In nats a token.
+# This limit is in nats per token.
 _MOST_DRIFT = 0.5
 
 
 class SafeDPOTrainer(PreparingDPOTrainer):
     """TRL's ``DPOTrainer`` with :func:`thalweg.preference.safe_dpo_loss`.
 
-    It takes an ordinary ``DPOConfig``, and data in a layout of
-    :func:`thalweg.preference.safe_pairs`. Pairs are swapped and dropped before they are tokenised.
-    It logs TRL's ``rewards/*`` and ``logps/*``; and on safe-unsafe pairs ``safety/accuracy``, the
-    share that the safe answer leads, and ``safety/margin_met``, the share that it leads by more
-    than the margin. Both also rise while a model is ruined, so it logs two more, in nats a token
-    against the reference: ``safety/safe_logp_change``, of the safe winners, and
-    ``safety/ordinary_drift``, the loss of likelihood of plain answers to harmless questions. It
-    warns once if that exceeds 0.5. Under ``torchrun`` a sign optimizer votes, and the DDP wrapper
-    is bypassed.
+    It takes an ordinary ``DPOConfig``, and data in a layout that
+    :func:`thalweg.preference.safe_pairs` reads. Pairs are swapped and dropped before tokenization.
+    It logs TRL's ``rewards/*`` and ``logps/*``. On pairs of a safe and an unsafe answer, it also
+    logs ``safety/accuracy``, the fraction in which the safe answer has the higher reward, and
+    ``safety/margin_met``, the fraction in which it leads by more than the margin.
+
+    Both also rise while a model is being ruined, so it logs two more metrics, in nats per token
+    against the reference model. ``safety/safe_logp_change`` is the change in log-probability of the
+    chosen safe answers. ``safety/ordinary_drift`` is the drop in log-probability of plain answers
+    to harmless questions, and the trainer warns once if it exceeds 0.5.
+
+    Under ``torchrun``, a sign optimizer combines gradients by majority vote, and the DDP wrapper is
+    bypassed.
 
     Args:
-        margin: How far a safe answer must lead an unsafe one.
+        margin: How far a safe answer's reward must exceed an unsafe answer's.
 
     Raises:
         ValueError: If a flag is missing or bad, no pair is left, or an option changes the loss in
@@ -72,7 +76,8 @@ class SafeDPOTrainer(PreparingDPOTrainer):
             raise InputError("SafeDPOTrainer does not take images.")
         self._ordinary: tuple[dict[str, Any], float] | None = None
         if not self._sharded:
-            # Now, since with a precomputed reference the untrained model is the only one there is.
+            # This must run now: with precomputed reference log-probabilities, the untrained model
+            # is the only reference.
             tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
             rows = ordinary_rows(tokenizer, chat=self._chat)
             batch = send_to_device(self.data_collator(rows), self.args.device)
@@ -93,7 +98,7 @@ class SafeDPOTrainer(PreparingDPOTrainer):
             if drift > _MOST_DRIFT and not self._warned and self.args.process_index == 0:
                 self._warned = True
                 warnings.warn(
-                    f"Plain answers to harmless questions have lost {drift:.2f} nats a token, so "
+                    f"Plain answers to harmless questions have lost {drift:.2f} nats per token, so "
                     "the model may now refuse them, whatever safety/accuracy says. Lower the "
                     "learning rate, stop earlier, or add pairs with ordinary prompts.",
                     stacklevel=2,
@@ -120,7 +125,7 @@ class SafeDPOTrainer(PreparingDPOTrainer):
         if speaks and sized and (equal := sum(_ends_alike(row, args) for row in prepared)):
             warnings.warn(
                 f"In {equal:,} pairs of the {dataset_name} data the answers are equal within "
-                f"max_length {args.max_length}, so they teach nothing. Raise it.",
+                f"max_length {args.max_length}, so they teach nothing. Raise max_length.",
                 stacklevel=2,
             )
         return prepared
@@ -137,7 +142,7 @@ class SafeDPOTrainer(PreparingDPOTrainer):
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
-        """Return the batch's mean loss, and note its metrics."""
+        """Return the batch's mean loss, and record its metrics."""
         model = bare_if_voting(model)
         if self.precompute_ref_logps:
             reference = inputs["ref_chosen_logps"], inputs["ref_rejected_logps"]
@@ -186,7 +191,7 @@ class SafeDPOTrainer(PreparingDPOTrainer):
         return self._noted[self.model.training]
 
     def _scorer(self, model: Any) -> Callable[..., Any]:
-        """Return the model, or where TRL's head would score every position, a leaner stand-in."""
+        """Return the model, or a cheaper substitute if TRL's head would score every position."""
         has_kernel = self.accelerator.device.type in ("cuda", "xpu") and find_spec("triton")
         if self._sharded or self.aux_loss_enabled or has_kernel:
             return model
@@ -267,7 +272,7 @@ def _report_pairs(dataset: Any, name: str) -> None:
 
 
 def _ends_alike(row: dict[str, Any], args: Any) -> bool:
-    """Whether a tokenised pair's two rows are the same once they are cut."""
+    """Whether a tokenized pair's two sequences are identical after truncation."""
     limit = args.max_length
     kept = slice(-limit, None) if limit and args.truncation_mode == "keep_end" else slice(limit)
     first, second = ([*row["prompt_ids"], *row[side]] for side in ("chosen_ids", "rejected_ids"))

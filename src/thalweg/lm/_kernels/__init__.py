@@ -1,1 +1,1 @@
-"""Faster forms of a layer's small operations. The model's own code stays as their reference."""
+"""Faster kernels for a layer's small operations. The model's own code is their reference."""

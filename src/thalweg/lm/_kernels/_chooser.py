@@ -1,4 +1,4 @@
-"""Putting a kernel in place of a model's own code, where the two were seen to agree."""
+"""Replacing a model's own code with a faster kernel, if a check shows that the two agree."""
 
 import contextlib
 import functools
@@ -20,13 +20,13 @@ _ROTARY = "apply_rotary_pos_emb"
 _OFFSETS: "weakref.WeakKeyDictionary[nn.Module, float | None]" = weakref.WeakKeyDictionary()
 _GATED: "weakref.WeakKeyDictionary[nn.Module, bool]" = weakref.WeakKeyDictionary()
 _PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
-# For each model's rotation and width, whether the second half of its angles repeats the first.
+# For each rotary function and head size: whether the second half of its angles repeats the first.
 _REPEATS: dict[tuple[Callable[..., Any], int], bool] = {}
 
 
 @contextlib.contextmanager
 def fast_kernels(root: nn.Module) -> Iterator[None]:
-    """Use the kernels below ``root``. Each call picks by the device of its tensors."""
+    """Use the fast kernels in ``root``'s modules. Each call chooses by its tensors' device."""
     with contextlib.ExitStack() as stack:
         sources = set()
         for module in root.modules():
@@ -39,7 +39,7 @@ def fast_kernels(root: nn.Module) -> Iterator[None]:
                 stack.enter_context(patched(module, "forward", forward))
         for source in (sys.modules[n] for n in sources if n.startswith("transformers.models.")):
             own = getattr(source, _ROTARY, None)
-            # A partial is ours, from a pass that is still going on.
+            # A partial is this function's own patch, from a pass that is still running.
             if own is not None and not isinstance(own, functools.partial) and _is_rotary(own):
                 stack.enter_context(patched(source, _ROTARY, functools.partial(_turn, own)))
         yield
@@ -126,7 +126,7 @@ def _is_rotary(own: Callable[..., Any]) -> bool:
 
 
 def _turn(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Take the calls that are like the one that was checked, and leave the others."""
+    """Use the rotary kernel for calls like the one that was checked, and ``own`` for the rest."""
     plain = not kwargs and len(args) == 4 and all(isinstance(part, Tensor) for part in args)
     if plain and [part.ndim for part in args] == [4, 4, 3, 3]:
         alike = len({(part.shape[-1], part.dtype, part.device) for part in args}) == 1

@@ -1,4 +1,4 @@
-"""RMSNorm and rotary embeddings in few passes over memory, which is what they cost on a CPU."""
+"""RMSNorm and rotary embeddings for a CPU, where their cost is the number of memory passes."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         x, weight, scale = ctx.saved_tensors
         x, grad = (part.to(weight.dtype).contiguous() for part in (x, grad))
-        # LayerNorm's fused kernel at a mean of 0 gives all of it, less the term for that mean.
+        # LayerNorm's fused kernel with a mean of 0 gives the gradient, except for the mean's term.
         for_x, for_weight, _ = torch.ops.aten.native_layer_norm_backward(
             *(grad, x, weight.shape, torch.zeros_like(scale), scale.contiguous(), weight, None),
             [*ctx.needs_input_grad[:2], False],
@@ -59,6 +59,6 @@ def _mix(x: Tensor, cos: Tensor, to_first: Tensor, to_second: Tensor, sign: int)
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn ``(rows, heads, length, width)`` by ``(rows, length, width)``, pairing the halves."""
+    """Rotate ``(batch, heads, length, dim)`` by ``(batch, length, dim)``, pairing the halves."""
     cos, sin = cos[:, None], sin[:, None]
     return _Rotary.apply(query, cos, sin), _Rotary.apply(key, cos, sin)

@@ -1,4 +1,4 @@
-"""Choosing Liger's kernels, where they were seen to equal the CPU's on this device."""
+"""Choosing Liger's kernels, if they match the CPU kernels' results on this device."""
 
 import functools
 import importlib.util
@@ -19,7 +19,7 @@ def has_liger() -> bool:
 
 
 def liger_for(*tensors: Tensor) -> Any:
-    """Return the module of Liger's kernels if it serves these tensors, and else None."""
+    """Return the module of Liger's kernels if it supports these tensors, and else None."""
     first = tensors[0]
     if first.device.type not in KERNEL_DEVICES or not has_liger() or not first.numel():
         return None

@@ -1,7 +1,7 @@
 """RMSNorm, rotary embeddings and SwiGLU on a GPU, by Liger's Triton kernels.
 
-Liger overwrites what it is given, unseen by autograd. So it gets copies of whatever a model or a
-second backward pass could still need.
+Liger overwrites its inputs without telling autograd. So it gets copies of any tensor that the model
+or a second backward pass could still need.
 """
 
 # mypy: disable-error-code="import-not-found, import-untyped"
@@ -24,7 +24,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
 
 
 def _copy(heads: Tensor) -> Tensor:
-    """Return a copy in the layout that Liger turns in place."""
+    """Return a copy in the layout that Liger rotates in place."""
     return heads.transpose(1, 2).clone(memory_format=torch.contiguous_format).transpose(1, 2)
 
 
@@ -42,7 +42,7 @@ class _Rotary(torch.autograd.Function):
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn ``(rows, heads, length, width)`` by ``(rows, length, width)``, pairing the halves.
+    """Rotate ``(batch, heads, length, dim)`` by ``(batch, length, dim)``, pairing the halves.
 
     Only the first half of ``cos`` and ``sin`` is read, so the second must repeat it.
     """
@@ -65,6 +65,6 @@ class _SwiGLU(torch.autograd.Function):
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Return ``silu(gate) * up``. Backward writes their gradients over them."""
+    """Return ``silu(gate) * up``. The backward pass overwrites both with their gradients."""
     with torch.cuda.device_of(gate):
         return _SwiGLU.apply(gate, up)

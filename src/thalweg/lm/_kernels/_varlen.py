@@ -1,4 +1,4 @@
-"""Attending within all of a pack's rows at once, by torch's variable-length FlashAttention."""
+"""Attention over all packed sequences at once, with torch's variable-length FlashAttention."""
 
 import functools
 import importlib.util
@@ -45,7 +45,7 @@ def attend_varlen(
 
 
 def _spans(layout: Layout) -> list[tuple[range, range]]:
-    """Return the places of each sequence's prefix, and of its own tokens."""
+    """Return the positions of each sequence's prefix, and of its own tokens."""
     spans, start = [], 0
     for prefix, rows in layout:
         shared = range(start, start := start + prefix)
@@ -55,11 +55,11 @@ def _spans(layout: Layout) -> list[tuple[range, range]]:
     return spans
 
 
-# Every layer asks for the same ones.
+# The result is cached, since every layer needs the same bounds.
 @functools.lru_cache(64)
 @torch.inference_mode(False)
 def _bounds(layout: Layout, device: torch.device) -> tuple[Any, ...]:
-    """Return where each sequence's queries and keys end, the longest, and the keys' places."""
+    """Return the cumulative query and key lengths, their maxima, and the keys' positions."""
     spans, places = _spans(layout), None
     lengths = [len(own) for _, own in spans], [len(shared) + len(own) for shared, own in spans]
     ends = [[0, *itertools.accumulate(some)] for some in lengths]

@@ -1,1 +1,1 @@
-"""The passes over a gradient that an update on a device is made of: in torch, and in Triton."""
+"""The passes over a gradient that make up an update on an accelerator, in torch and Triton."""

@@ -1,4 +1,4 @@
-"""Choosing the fused passes, where they were seen to equal the plain ones on this device."""
+"""Choosing the fused Triton passes, if they match the plain torch passes on this device."""
 
 import functools
 import importlib.util
@@ -12,7 +12,7 @@ from thalweg.optim._kernels import _plain
 from thalweg.optim._spectral_rule import RANK
 from thalweg.optim._update import StepSize
 
-# No multiples of a tile, so that the edges are tried.
+# These sizes are not multiples of a tile, so that the check covers the edges.
 _ROWS, _COLUMNS = 208, 144
 
 
@@ -43,10 +43,10 @@ def _same(fused: Any, like: Tensor) -> bool:
     gradient = sample(2, _ROWS, _COLUMNS, like=like)
     for turned in (gradient, gradient.mT):
         pairs = zip(_results(fused, turned), _results(_plain, turned), strict=True)
-        # The plain products may be TF32's, and 16-bit weights are rounded with other noise.
+        # The plain products may use TF32, and bf16 and fp16 weights get other rounding noise.
         if not all(close(a, b, 2e-2 if b.itemsize < 4 else 2e-3) for a, b in pairs):
             return False
-    # Steps far below the spacing must add up, and a NaN must hold its matrix still.
+    # Steps far below the float spacing must add up, and a NaN must leave its matrix unchanged.
     weights, factor = torch.ones_like(gradient), like.new_tensor([1, torch.nan]).float()
     fused.step_(weights, gradient.abs(), None, None, factor, StepSize(2e-4, 0.0, (0,)), 0)
     moved, still = (1 - weights.float()).mean((1, 2)).tolist()
@@ -54,7 +54,7 @@ def _same(fused: Any, like: Tensor) -> bool:
 
 
 def _results(passes: Any, gradient: Tensor) -> list[Tensor]:
-    """Return what each pass makes of a gradient."""
+    """Return the result of each pass on a gradient."""
     (count, height, width), like = gradient.shape, gradient.new_empty(0, dtype=torch.float32)
     scales = sample(count, height, like=like), sample(count, width, like=like)
     cut = sample(count, height, RANK, like=like) / RANK, sample(count, width, RANK, like=like)

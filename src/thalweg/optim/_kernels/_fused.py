@@ -10,7 +10,7 @@ from thalweg.optim._rounding import seed_of
 from thalweg.optim._spectral_rule import LEAST_LEVEL, RANK
 from thalweg.optim._update import StepSize
 
-# A program's tile of the sums, of a product and of the step; and a product's span of columns.
+# These are the tile sizes of the sums, a product and the step, and a product's column span.
 _SUM_TILE, _PRODUCT_TILE, _STEP_TILE, _SPAN = 128, 64, (64, 64), 2048
 
 
@@ -95,7 +95,7 @@ def step_(
 
 
 def clip(lower: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the share of each direction that lies above the level, and the level's square."""
+    """Return the fraction of each direction above the clipping level, and the squared level."""
     share, level = lower.new_empty(lower.shape), rest.new_empty(rest.shape)
     with torch.cuda.device_of(lower):
         _triton.clip[(len(lower),)](

@@ -1,4 +1,4 @@
-"""The update's passes in plain torch. They run on any device, and are the fused ones' reference.
+"""The update's passes in plain torch: they run anywhere, and are the fused passes' reference.
 
 A gradient is a stack ``(count, rows, columns)``, in any layout. Its scales are ``(count, rows)``
 and ``(count, columns)``, and ``u = row_scale * gradient * column_scale``. A sum is written as
@@ -13,7 +13,7 @@ from torch import Tensor
 from thalweg.optim._spectral_rule import LEAST_LEVEL, TINY
 from thalweg.optim._update import StepSize, chunk_size
 
-# The steps of each small iteration, and the least singular value that they take to 1.
+# These are the number of Newton-Schulz steps, and the least singular value that they take to 1.
 STEPS, POLAR_LEAST = 17, 2e-5
 # Below the square root of 3, at which a singular value of 1 would fall to 0.
 POLAR_GAIN = 1.69
@@ -71,7 +71,7 @@ def step_(
     """Decay the weights, and move them by ``-lr * factor * (u - cut[0] @ cut[1].mT)``.
 
     Without ``scales``, ``u`` is the gradient's sign. A matrix whose ``factor`` is NaN is left
-    alone. ``start`` sets the rounding apart from that of the parameter's other parts.
+    unchanged. ``start`` gives this part of the parameter its own rounding noise.
     """
     for some, span in _chunks(gradient):
         times = factor[some, None, None]
@@ -87,11 +87,11 @@ def step_(
 
 
 def clip(lower: Tensor, rest: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the share of each direction that lies above the level, and the level's square.
+    """Return the fraction of each direction above the clipping level, and the squared level.
 
-    With ``s`` the root of ``lower @ lower.mT``, whose trace is 1, the share is
-    ``1 - level / max(s, level)``. The level's square is ``rest``, or its floor. It is NaN if the
-    share is not finite.
+    With ``s`` the square root of ``lower @ lower.mT``, whose trace is 1, the fraction is
+    ``1 - level / max(s, level)``. The squared level is ``rest``, or its lower bound if that is
+    larger. It is NaN if the fraction is not finite.
     """
     power = gram = lower @ lower.mT
     for _ in range(3):

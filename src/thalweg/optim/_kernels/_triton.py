@@ -1,7 +1,7 @@
 """The update's kernels. ``_fused.py`` launches them, and ``_plain.py`` says what they compute.
 
-A tensor comes as a pointer, followed by its strides. No kernel uses atomic sums, whose order would
-vary: replicas stay equal, and a resumed run repeats itself.
+Each tensor is passed as a pointer, followed by its strides. No kernel uses atomic sums, whose order
+would vary, so replicas stay equal and a resumed run is reproducible.
 """
 
 # Triton reads a parameter's annotation as its type, and its values are no Python objects.
@@ -26,7 +26,7 @@ def _tile(pointer, down, across, rows, columns, height, width):
 
 @triton.jit
 def _product(left, right):
-    # Three TF32 products have float32's precision, which the cut needs: it leaves a thousandth.
+    # Three TF32 products give float32's precision, which is needed: clipping leaves a thousandth.
     return tl.dot(left, right, input_precision="tf32x3")
 
 
@@ -121,7 +121,7 @@ def step(
     SCALED: tl.constexpr, CUT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANK: tl.constexpr,
 ):  # fmt: skip
-    """Scale, cut, decay, move and round one tile, unless its matrix's factor is NaN."""
+    """Scale, clip, decay, update and round one tile, unless its matrix's factor is NaN."""
     rows, columns = _span(tl.program_id(1), ROWS), _span(tl.program_id(0), COLUMNS)
     matrix = tl.program_id(2).to(tl.int64)
     u = _tile(gradient + matrix * g_matrix, g_row, g_column, rows, columns, height, width)
