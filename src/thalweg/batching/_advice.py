@@ -12,7 +12,7 @@ from thalweg._io import atomic_write, check_target
 from thalweg._report import Lines, Series, check_picture, save_picture
 from thalweg.batching._curve import Curve
 from thalweg.batching._fit import usable_points
-from thalweg.batching._law import ScalingLaw, warn_of_reach
+from thalweg.batching._law import ScalingLaw, warn_if_extrapolating
 from thalweg.batching._pilots import Pilots
 from thalweg.batching._plan import Plan, samples_seen, steady_sizes
 from thalweg.batching._plan_file import write_plan
@@ -89,7 +89,7 @@ def advise_switch(
     planner = Planner(law, total_samples, sizes, max_steps, shape)
     shares = planner.best_shares()
     plan = planner.plan(shares)
-    warn_of_reach(law, plan)
+    warn_if_extrapolating(law, plan)
     if not shape.warmup and any(warm_up_steps(c.plan.lr_factors) for c in curves.values()):
         warnings.warn("The pilots warm up, and this plan does not: give --warmup.", stacklevel=2)
     # The warnings about this plan have been issued, and the rest only evaluates alternatives.

@@ -47,7 +47,7 @@ def fade(lags: np.ndarray, tau: float, gamma: float) -> np.ndarray:
     return np.expm1(-gamma * np.log1p(lags / tau))
 
 
-class Course:
+class PlanBinner:
     """A plan that is prepared for binning, with up to about ``3 * detail`` edges of its own.
 
     A bin ends wherever the ratio of learning rate to batch size has changed enough, and so at every

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize
 
 from thalweg._checks import check_number
-from thalweg.batching._bins import Course, fade
+from thalweg.batching._bins import PlanBinner, fade
 from thalweg.batching._curve import Curve
 from thalweg.batching._plan import steady_sizes
 from thalweg.batching._traits import warm_up_steps
@@ -24,7 +24,7 @@ def fit_law(curves: Sequence[Curve], skip: float) -> dict[str, float]:
     """Return the nine parameters of the law with the least relative error on the curves."""
     points = _check(curves, skip)
     binned = [
-        Course(curve.plan, detail=_DETAIL).bins(steps)
+        PlanBinner(curve.plan, detail=_DETAIL).bins(steps)
         for curve, (steps, _) in zip(curves, points, strict=True)
     ]
     lags, losses = [bins.lags() for bins in binned], np.concatenate([found for _, found in points])

@@ -4,7 +4,7 @@ import numpy as np
 
 from thalweg._checks import check_integer
 from thalweg.batching._bins import Bins
-from thalweg.batching._law import ScalingLaw, loss_of, warn_of_reach
+from thalweg.batching._law import ScalingLaw, loss_of, warn_if_extrapolating
 from thalweg.batching._plan import Plan
 from thalweg.batching._seesaw import MOST_STEPS
 from thalweg.batching._switch import check_budget
@@ -76,7 +76,7 @@ def growing_batch(
     whole[np.argsort(whole - wanted)[: units - whole.sum()]] += 1
     whole = multiple_of * np.sort(whole)
     whole[-1] += total_samples % multiple_of
-    warn_of_reach(law, plan := Plan(whole))
+    warn_if_extrapolating(law, plan := Plan(whole))
     return plan
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from thalweg._checks import check_number
-from thalweg.batching._bins import Bins, Course, fade
+from thalweg.batching._bins import Bins, PlanBinner, fade
 from thalweg.batching._curve import Curve, check_steps
 from thalweg.batching._plan import Plan, as_numbers, check_plan
 from thalweg.batching._traits import Traits
@@ -123,13 +123,13 @@ class ScalingLaw:
         check_plan(plan)
         wanted = as_numbers("steps", [len(plan)] if steps is None else np.ravel(steps))
         check_steps(wanted, plan)
-        warn_of_reach(self, plan)
+        warn_if_extrapolating(self, plan)
         unique, places = np.unique(wanted.astype(np.int64), return_inverse=True)
-        course, losses = Course(plan, detail=_DETAIL, power=self.rho), np.empty(len(unique))
-        at_once, recent = (1, _DETAIL) if course.rough else (_STEPS_AT_ONCE, 0)
+        binner, losses = PlanBinner(plan, detail=_DETAIL, power=self.rho), np.empty(len(unique))
+        at_once, recent = (1, _DETAIL) if binner.rough else (_STEPS_AT_ONCE, 0)
         for start in range(0, len(unique), at_once):
             part = slice(start, start + at_once)
-            losses[part] = loss_of(self, course.bins(unique[part], recent=recent))
+            losses[part] = loss_of(self, binner.bins(unique[part], recent=recent))
         return float(losses[0]) if steps is None else losses[places].reshape(np.shape(steps))
 
 
@@ -140,7 +140,7 @@ def loss_of(law: ScalingLaw, bins: Bins) -> np.ndarray:
     return terms[:, sizes > 0] @ sizes[sizes > 0]
 
 
-def warn_of_reach(law: ScalingLaw, plan: Plan) -> None:
+def warn_if_extrapolating(law: ScalingLaw, plan: Plan) -> None:
     """Warn if the pilot runs do not cover the plan. The warning points at the caller's caller."""
     traits = Traits.of(plan, len(plan))
     if law.batch_range is not None:

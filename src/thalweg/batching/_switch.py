@@ -8,7 +8,7 @@ import numpy as np
 
 from thalweg._checks import check_integer
 from thalweg.batching._bins import Bins
-from thalweg.batching._law import ScalingLaw, loss_of, warn_of_reach
+from thalweg.batching._law import ScalingLaw, loss_of, warn_if_extrapolating
 from thalweg.batching._plan import Plan, as_factors
 from thalweg.batching._seesaw import count_base_steps
 from thalweg.errors import InputError
@@ -54,7 +54,7 @@ def late_switch(
     """
     planner = Planner(law, total_samples, batch_sizes, max_steps, lr_shape)
     plan = planner.plan(planner.best_shares())
-    warn_of_reach(law, plan)
+    warn_if_extrapolating(law, plan)
     return plan
 
 

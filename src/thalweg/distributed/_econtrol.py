@@ -115,11 +115,11 @@ class EControl(torch.optim.Optimizer):
             "world_size": self._link.ranks,
             "parameters": weights.layout(),
         }
-        self._meet(compressor)
+        self._sync_ranks(compressor)
         warn_if_dense_is_cheaper(compressor, len(weights.z), self._link.ranks, self._workers)
 
     @torch.no_grad()
-    def _meet(self, compressor: Compressor) -> None:
+    def _sync_ranks(self, compressor: Compressor) -> None:
         """Check that all ranks have the same settings, and broadcast rank 0's weights."""
         weights = self._weights
         tensors = [(p.shape, p.dtype) for p in weights.everyone]

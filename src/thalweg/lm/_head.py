@@ -85,7 +85,9 @@ class _Softmax:
     tiles: list[tuple[Tensor, Tensor]]
 
 
-def _walk(head: _Head, *, gradient: bool, keep: bool) -> tuple[Tensor, _Softmax, Tensor | None]:
+def _online_softmax(
+    head: _Head, *, gradient: bool, keep: bool
+) -> tuple[Tensor, _Softmax, Tensor | None]:
     """Return the losses, the softmax and each loss's gradient for its hidden state.
 
     This is an online softmax: sums are kept relative to a running maximum, and rescaled when it
@@ -164,7 +166,9 @@ class _TiledLosses(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, head: _Head, keep: bool
     ) -> Any:
         with torch.autocast(hidden.device.type, enabled=False):
-            losses, softmax, gathered = _walk(head, gradient=hidden.requires_grad, keep=keep)
+            losses, softmax, gathered = _online_softmax(
+                head, gradient=hidden.requires_grad, keep=keep
+            )
         # Saved as tensors, so that backward frees them even if the caller holds on to the loss.
         kept = (softmax.log_sum, softmax.miss, *itertools.chain(*softmax.tiles))
         ctx.save_for_backward(hidden, weight, gathered, losses, *kept)

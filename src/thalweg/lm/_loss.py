@@ -19,7 +19,7 @@ from thalweg.lm._kernels._chooser import fast_kernels
 from thalweg.lm._lookup import sparse_embeddings
 from thalweg.lm._packing import Pack, attending_by_row
 from thalweg.lm._padding import Padding, skipping
-from thalweg.lm._passes import IGNORED, host_checkpointing_off, labelled_places, tiled_forward
+from thalweg.lm._passes import IGNORED, labelled_places, model_checkpointing_off, tiled_forward
 from thalweg.lm._probe import support_of
 from thalweg.lm._probe_batching import batching_of
 from thalweg.lm._products import float32_compute
@@ -96,7 +96,7 @@ def causal_lm_loss(
         True
     """
     inputs = _given(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids)
-    speed = _Speed(keep_layers, keep_logits, micro_batch_size, pack, bf16_products)
+    speed = _PassOptions(keep_layers, keep_logits, micro_batch_size, pack, bf16_products)
     with _lean_pass(model, inputs, labels, speed) as (targets, tiled, stock):
         count = (targets != IGNORED).sum()
         if tiled is not None:
@@ -134,7 +134,7 @@ def causal_lm_logps(
         True
     """
     inputs = _given(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids)
-    speed = _Speed(keep_layers, keep_logits, micro_batch_size, pack, bf16_products)
+    speed = _PassOptions(keep_layers, keep_logits, micro_batch_size, pack, bf16_products)
     with _lean_pass(model, inputs, labels, speed) as (targets, tiled, stock):
         places, tokens = labelled_places(targets)
         if tiled is not None:
@@ -155,7 +155,7 @@ def _given(**inputs: Tensor | None) -> dict[str, Tensor]:
 
 
 @dataclass(frozen=True)
-class _Speed:
+class _PassOptions:
     """The options that change a pass's time and memory, and its result by rounding at most."""
 
     keep_layers: int
@@ -172,7 +172,7 @@ class _Speed:
 
 @contextlib.contextmanager
 def _lean_pass(
-    model: nn.Module, inputs: dict[str, Tensor], labels: Tensor, speed: _Speed
+    model: nn.Module, inputs: dict[str, Tensor], labels: Tensor, speed: _PassOptions
 ) -> Iterator[tuple[Tensor, Callable[[], Tensor] | None, Callable[..., Any]]]:
     """Apply the optimisations that a model supports, for the duration of the context.
 
@@ -202,7 +202,7 @@ def _lean_pass(
     def swaps(part: nn.Module, piece: int | None = None) -> Iterator[None]:
         """Apply the patches that a checkpointed layer needs again, for one micro-batch or all."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(host_checkpointing_off(part))
+            stack.enter_context(model_checkpointing_off(part))
             if support.float32 and not native:
                 stack.enter_context(float32_compute(core))
             if support.tiled:
@@ -234,7 +234,7 @@ def _sent(inputs: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
 
 
 def _arrange(
-    core: Any, inputs: dict[str, Tensor], targets: Tensor, speed: _Speed
+    core: Any, inputs: dict[str, Tensor], targets: Tensor, speed: _PassOptions
 ) -> tuple[Pack | None, MicroBatches | None]:
     """Return the batch's packing and its micro-batches, where requested and supported."""
     rows, length = targets.shape

@@ -29,7 +29,7 @@ def patched(module: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def host_checkpointing_off(model: nn.Module) -> Iterator[None]:
+def model_checkpointing_off(model: nn.Module) -> Iterator[None]:
     """Turn off Hugging Face's gradient checkpointing, which would run on top of thalweg's."""
     with contextlib.ExitStack() as stack:
         for module in model.modules():

@@ -87,7 +87,7 @@ def _unit(gradient: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def untouched(model: nn.Module) -> Iterator[Callable[..., Pass]]:
+def isolated_passes(model: nn.Module) -> Iterator[Callable[..., Pass]]:
     """Yield a function that runs a pass, always from the same buffers and random state."""
     layers = {name: module for name, module in model.named_modules() if _is_layer(module)}
     weights = {name: module.get_parameter("weight") for name, module in layers.items()}

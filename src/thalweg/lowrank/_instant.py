@@ -12,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from thalweg._checks import check_integer, check_number, check_version
 from thalweg.errors import InputError
-from thalweg.lowrank._audit import Audit, measure, untouched
-from thalweg.lowrank._layer import STATE, Layer, Phase, kind_of, objection
+from thalweg.lowrank._audit import Audit, isolated_passes, measure
+from thalweg.lowrank._layer import STATE, Layer, Phase, kind_of, reason_to_skip
 from thalweg.lowrank._side import Rule, Side
 
 VERSION = 1
@@ -100,7 +100,7 @@ class Instant:
         self._rule, (self._every, self._window), self._phase = rule, timing, phase
         self._layers = {n: Layer(m, kind_of(m) or object, rule, phase) for n, m in chosen.items()}
         self._steps, self._warned, phase.owner = 0, False, self
-        _listen()
+        _register_step_hook()
         _LIVE.add(self)
 
     def ranks(self) -> dict[str, tuple[int | None, int | None]]:
@@ -127,7 +127,7 @@ class Instant:
         model, phase, before = self._live_model(), self._phase, self.state_dict()
         early, flags = self._steps < self._window, (phase.used, phase.passed_over, phase.compressed)
         try:
-            with untouched(model) as run:
+            with isolated_passes(model) as run:
                 if early:
                     phase.calibrating = True
                     run(calibration or closure)
@@ -221,7 +221,7 @@ class Instant:
                 stacklevel=3,
             )
 
-    def _hear(self, optimizer: Any) -> None:
+    def _on_optimizer_step(self, optimizer: Any) -> None:
         # This counts once per forward pass, since a wrapper and its inner optimizer both report.
         if self._phase.used or self._phase.passed_over:
             owners = self._model() or nn.ModuleList(self._modules.values())
@@ -231,12 +231,12 @@ class Instant:
 
 
 @functools.cache
-def _listen() -> None:
-    def hear(optimizer: Any, args: Any, kwargs: Any) -> None:
+def _register_step_hook() -> None:
+    def hook(optimizer: Any, args: Any, kwargs: Any) -> None:
         for handle in list(_LIVE):
-            handle._hear(optimizer)
+            handle._on_optimizer_step(optimizer)
 
-    register_optimizer_step_post_hook(hear)
+    register_optimizer_step_post_hook(hook)
 
 
 def _choose(model: Any, exclude: list[str]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -260,7 +260,7 @@ def _choose(model: Any, exclude: list[str]) -> tuple[dict[str, Any], dict[str, s
     for name, module in modules.items():
         if (kind := kind_of(module)) is not None:
             excluded = "it is excluded" if any(p.search(name) for p in patterns) else None
-            if reason := reasons.get(module) or excluded or objection(module, kind):
+            if reason := reasons.get(module) or excluded or reason_to_skip(module, kind):
                 skipped[name] = reason
             else:
                 chosen[name] = module

@@ -41,7 +41,7 @@ def kind_of(module: nn.Module) -> type | None:
     return None
 
 
-def objection(module: Any, kind: Any) -> str | None:
+def reason_to_skip(module: Any, kind: Any) -> str | None:
     """Return why a candidate layer must stay exact, or None if it can be converted."""
     methods = [name for name in FORWARD_METHODS if hasattr(kind, name)]
     if any(

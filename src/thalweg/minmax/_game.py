@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from thalweg._torch import BatchNorm
 from thalweg.errors import InputError
-from thalweg.minmax._random import borrowed, reseed
+from thalweg.minmax._random import forked_rng, reseed
 
 Operator = Callable[[Tensor, Tensor], Tensor]
 Loss = Callable[[dict[str, Tensor], Tensor], Tensor]
@@ -43,11 +43,11 @@ class Game:
         """Return each point's gradient, with the ascending entries' sign flipped."""
         return self._gradients(points, rows) * self._signs
 
-    def try_out(self, length: int) -> None:
+    def check_loss(self, length: int) -> None:
         """Call the loss once, and raise unless it is a mean over independent samples."""
         hook = nn.modules.module.register_module_forward_pre_hook(_refuse_batch_statistics)
         point = self.start.clone().requires_grad_()
-        with hook, torch.enable_grad(), borrowed(point.device):
+        with hook, torch.enable_grad(), forked_rng(point.device):
             value = self._loss(self.named(point), torch.arange(length, device=point.device))
         if not isinstance(value, Tensor) or value.ndim:
             got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -64,7 +64,7 @@ class Game:
     def traced(self, levels: int, n: int, lengths: Iterable[int]) -> Operator:
         """Return the operator traced once per batch size, or untraced if tracing fails."""
         try:
-            with borrowed(self.start.device), warnings.catch_warnings():
+            with forked_rng(self.start.device), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 recordings = {length: self._record(levels, n, length) for length in lengths}
         except Exception as error:

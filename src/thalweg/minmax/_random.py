@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 
-def borrowed(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+def forked_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Return a context that puts the global generators of the CPU and a device back afterwards."""
     if device.type == "cpu":
         return torch.random.fork_rng(devices=[])

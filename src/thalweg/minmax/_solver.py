@@ -13,13 +13,13 @@ from thalweg._checks import check_choice, check_integer, check_number, check_ver
 from thalweg.errors import InputError
 from thalweg.minmax._blocks import BLOCKS, History, drifts, half_width
 from thalweg.minmax._game import Game, Loss, Operator
-from thalweg.minmax._random import borrowed, reseed
+from thalweg.minmax._random import forked_rng, reseed
 
 VERSION = 2
 # The chains have diverged from each other if the operator's norm at their extrapolation, and its
 # deviation from affine between them, are both this many times its norm at the first chain.
-_PARTED = 3
-_APART = (
+_DIVERGENCE_FACTOR = 3
+_DIVERGED = (
     "The chains have diverged from each other, so they cannot be extrapolated: the problem has "
     "several roots, or the largest step size is unstable. Lower lr, or start from the first "
     "chain's result."
@@ -182,7 +182,7 @@ class ReshuffleRomberg:
         options |= {"lr": lr, "burn_in": burn_in, "noise": noise, "seed": seed}
         solver = cls(game.operator, game.start, n, **options)
         solver._game, size = game, solver._settings.batch_size
-        game.try_out(size)
+        game.check_loss(size)
         if trace:
             solver._operator = game.traced(levels, n, {size, n % size or size})
         return solver
@@ -210,7 +210,7 @@ class ReshuffleRomberg:
                 interruption, the state is that of the last good epoch.
         """
         check_integer("epochs", epochs, least=0)
-        with borrowed(self._now.chains.device):
+        with forked_rng(self._now.chains.device):
             for _ in range(epochs):
                 self._now = self._next_epoch(self._now)
         return self
@@ -225,9 +225,9 @@ class ReshuffleRomberg:
         """
         found = self._average()
         points = found.means if average else _wide(self._now.chains)
-        if self._parted(points):
+        if self._chains_diverged(points):
             warnings.warn(
-                f"{_APART} This is the first chain's result.", RuntimeWarning, stacklevel=2
+                f"{_DIVERGED} This is the first chain's result.", RuntimeWarning, stacklevel=2
             )
             return self._result(points[0])
         if average and found.blocks is not None:
@@ -260,8 +260,8 @@ class ReshuffleRomberg:
                 f"An interval needs {BLOCKS} epochs after the burn-in. Run "
                 f"{BLOCKS + (0 if isinstance(given, str) else given) - self.epoch} more."
             )
-        if self._parted(found.means):
-            raise RuntimeError(_APART)
+        if self._chains_diverged(found.means):
+            raise RuntimeError(_DIVERGED)
         self._warn_of_drift(found.blocks)
         centre, reach = extrapolate(found.means), half_width(found.blocks, level)
         if bias:
@@ -347,7 +347,7 @@ class ReshuffleRomberg:
         blocks = history.block_means() if history.count >= BLOCKS else None
         return _Average(history.count, now.totals / history.count, blocks)
 
-    def _parted(self, points: Tensor) -> bool:
+    def _chains_diverged(self, points: Tensor) -> bool:
         """Whether the operator shows that extrapolating these points leads away from any root."""
         close = torch.finfo(self._now.chains.dtype).eps ** 0.5 * points[0].norm()
         if (points - points[0]).norm() <= close:
@@ -355,11 +355,14 @@ class ReshuffleRomberg:
         at_chains = self._mean_operator(points)
         at_estimate = self._mean_operator(extrapolate(points).expand_as(points))[0]
         defect = at_estimate - extrapolate(at_chains)
-        return not torch.minimum(at_estimate.norm(), defect.norm()) <= _PARTED * at_chains[0].norm()
+        return (
+            not torch.minimum(at_estimate.norm(), defect.norm())
+            <= _DIVERGENCE_FACTOR * at_chains[0].norm()
+        )
 
     def _mean_operator(self, points: Tensor) -> Tensor:
         x, settings, total = points.to(self._now.chains), self._settings, torch.zeros_like(points)
-        with borrowed(x.device):
+        with forked_rng(x.device):
             reseed(x.device, self._seed, self.epoch)
             for rows in torch.arange(settings.n, device=x.device).split(settings.batch_size):
                 total += len(rows) * _wide(self._operator(x.contiguous().clone(), rows).detach())

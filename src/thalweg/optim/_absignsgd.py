@@ -113,7 +113,7 @@ class ABSignSGD(HookedOptimizer):
         )
         self.skipped_steps = self.skipped_tensors = 0
         self._schedule = Schedule(len(self.blocks), order, float(depth_bias), self._seed)
-        self._arm(self._schedule.advance())
+        self._activate(self._schedule.advance())
 
     @property
     def active(self) -> int:
@@ -141,10 +141,10 @@ class ABSignSGD(HookedOptimizer):
             if anywhere:
                 self._sign_step(index, gradients.pop(index))
         self._steps += 1
-        self._arm(self._schedule.advance())
+        self._activate(self._schedule.advance())
         return loss
 
-    def _arm(self, block: int) -> None:
+    def _activate(self, block: int) -> None:
         start = sum(map(len, self.blocks[:block]))
         self._active, self._members = block, range(start, start + len(self.blocks[block]))
         self._deferred.clear()
@@ -164,4 +164,4 @@ class ABSignSGD(HookedOptimizer):
         if own["block_sizes"] != [len(block) for block in self.blocks]:
             raise InputError("The state is for other blocks: pass the same blocks= as before.")
         self._schedule, self.skipped_steps = Schedule(**own["schedule"]), own["skipped_steps"]
-        self._arm(own["active"])
+        self._activate(own["active"])

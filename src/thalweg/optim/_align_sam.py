@@ -20,7 +20,7 @@ from thalweg.optim._passes import (
     RandomState,
     RunningStatistics,
     fill_for_ddp,
-    pass_on_overflow,
+    propagate_overflow,
     unsynchronised,
 )
 from thalweg.optim._state import check_stamp, stamp
@@ -191,7 +191,7 @@ class AlignSAM(Optimizer):
             torch.clear_autocast_cache()
             fill_for_ddp(self.model, only_aux)
             if self._active_scaler() is not None:
-                pass_on_overflow(dense, norm)
+                propagate_overflow(dense, norm)
             undo.callback(RandomState(radii).restore)
             first.restore()
             closure()

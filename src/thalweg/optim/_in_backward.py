@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from thalweg._torch import DeferredGradient, backward_id
 from thalweg.optim._blocks import split_blocks
 from thalweg.optim._hooked import HookedOptimizer, take_over
-from thalweg.optim._ready_order import ReadyOrder, host_group
+from thalweg.optim._ready_order import ReadyOrder, cpu_group
 from thalweg.optim._update import Gradient
 
 _SECOND_BACKWARD = (
@@ -75,7 +75,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         places = {name: index for index, name in enumerate(self._names)}
         layers = [[places[n] for n in block] for block in split_blocks(model, embeddings=False)]
         self._layers = {index: layer for layer in layers for index in layer}
-        self._hosts = host_group(process_group) if self._ranks > 1 else None
+        self._cpu_group = cpu_group(process_group) if self._ranks > 1 else None
         self._skipped = 0
         # These hold, per device, this step's skip flags and a count that the CPU has not read yet.
         self._flags: dict[torch.device, list[Tensor]] = {}
@@ -154,7 +154,7 @@ class InBackwardOptimizer(HookedOptimizer, abc.ABC):
         self._held = []
         self._waiting: dict[int, Gradient] = {}
         self._backward = None
-        self._order = ReadyOrder(self._hosts, len(self._names)) if self._ranks > 1 else None
+        self._order = ReadyOrder(self._cpu_group, len(self._names)) if self._ranks > 1 else None
 
     def _gradient_ready(self, index: int) -> None:
         if index not in self._deferred:

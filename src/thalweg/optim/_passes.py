@@ -30,15 +30,15 @@ class RandomState:
     """The state of Python's, NumPy's and torch's global generators, on the tensors' devices too."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._hosts = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+        self._cpu = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
         devices = {tensor.device for tensor in tensors if not tensor.is_cpu}
         self._devices = {d: torch.get_device_module(d).get_rng_state(d) for d in devices}
 
     def restore(self) -> None:
         """Reset the generators to the saved state, so that they repeat the same numbers."""
-        random.setstate(self._hosts[0])
-        np.random.set_state(self._hosts[1])
-        torch.set_rng_state(self._hosts[2])
+        random.setstate(self._cpu[0])
+        np.random.set_state(self._cpu[1])
+        torch.set_rng_state(self._cpu[2])
         for device, state in self._devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
 
@@ -63,7 +63,7 @@ def fill_for_ddp(model: nn.Module | None, parameters: list[Tensor]) -> None:
             parameter.grad = torch.zeros_like(parameter)
 
 
-def pass_on_overflow(parameters: list[Tensor], norm: Tensor) -> None:
+def propagate_overflow(parameters: list[Tensor], norm: Tensor) -> None:
     """Initialise one of the next gradients to NaN if ``norm`` is not finite, and else to 0.
 
     A ``GradScaler`` checks only the last pass. It would settle on a scale at which the smaller

@@ -15,7 +15,7 @@ import torch.distributed as dist
 _FINITE, _BROKEN = 1, 2
 
 
-def host_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+def cpu_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     """Return a group of the same ranks that carries CPU tensors. All of them must call this."""
     if "gloo" in dist.get_backend_config(group):
         return group

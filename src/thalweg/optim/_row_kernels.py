@@ -65,7 +65,7 @@ def _prefetch(typing_context: Any, address: Any) -> Any:
 
 
 @kernel()
-def _ask_for(array: np.ndarray, row: int) -> None:
+def _prefetch_row(array: np.ndarray, row: int) -> None:
     """Start loading a row. This never faults, whatever the address."""
     start = np.intp(array.ctypes.data) + row * array.strides[0]
     for offset in range(0, min(array.strides[0], 8 * _LINE), _LINE):
@@ -73,7 +73,7 @@ def _ask_for(array: np.ndarray, row: int) -> None:
 
 
 @kernel()
-def _pay(table: np.ndarray, row: int, logs: np.ndarray, start: int, end: int) -> None:
+def _decay_row(table: np.ndarray, row: int, logs: np.ndarray, start: int, end: int) -> None:
     """Multiply a row by its decay from ``start`` idle steps to ``end``."""
     last = len(logs) - 1
     factor = table.dtype.type(math.exp(logs[min(end, last)] - logs[min(start, last - 1)]))
@@ -92,12 +92,12 @@ def _catch_up(
 ) -> None:
     for place in range(len(ids)):
         if place + _AHEAD < len(ids):
-            _ask_for(table, ids[place + _AHEAD])
-            _ask_for(last_touch, ids[place + _AHEAD])
-            _ask_for(applied, ids[place + _AHEAD])
+            _prefetch_row(table, ids[place + _AHEAD])
+            _prefetch_row(last_touch, ids[place + _AHEAD])
+            _prefetch_row(applied, ids[place + _AHEAD])
         row = ids[place]
         if 0 <= row < len(table) and applied[row] < step:
-            _pay(table, row, logs, applied[row] - last_touch[row], step - last_touch[row])
+            _decay_row(table, row, logs, applied[row] - last_touch[row], step - last_touch[row])
             applied[row] = step
 
 
@@ -123,12 +123,12 @@ def _step(
     for place in range(len(keys)):
         if place + _AHEAD < len(keys):
             ahead = keys[place + _AHEAD]
-            _ask_for(values, ahead & mask)
-            _ask_for(table, ahead >> bits)
-            _ask_for(means, ahead >> bits)
-            _ask_for(squares, ahead >> bits)
-            _ask_for(last_touch, ahead >> bits)
-            _ask_for(applied, ahead >> bits)
+            _prefetch_row(values, ahead & mask)
+            _prefetch_row(table, ahead >> bits)
+            _prefetch_row(means, ahead >> bits)
+            _prefetch_row(squares, ahead >> bits)
+            _prefetch_row(last_touch, ahead >> bits)
+            _prefetch_row(applied, ahead >> bits)
         row, entry, touched = keys[place] >> bits, keys[place] & mask, False
         for column in range(width):
             grad[column] += values[entry, column]
@@ -140,7 +140,7 @@ def _step(
             continue
         idle = step - 1 - last_touch[row]
         if alpha and applied[row] < step - 1:
-            _pay(table, row, logs, applied[row] - last_touch[row], idle)
+            _decay_row(table, row, logs, applied[row] - last_touch[row], idle)
         last_touch[row] = applied[row] = step
         keep = table.dtype.type(max(0.0, 1 - alpha * idle))
         for column in range(width):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from thalweg._torch import plain_tensors
-from thalweg.optim._indebted import mark, unmark
+from thalweg.optim._lazy_parameter import mark, unmark
 from thalweg.optim._rounding import round_rows, stochastic_round_
 from thalweg.optim._row_rule import (
     Rule,
@@ -26,7 +26,7 @@ _CHUNK = 2**22
 
 
 @dataclass
-class _Debt:
+class _PendingDecay:
     """Row ``i`` is decayed through step ``applied[i]``, and is due through ``rule.step``.
 
     ``logs`` stays on the CPU. ``split`` is its copy on the weight's device, made on first use.
@@ -36,7 +36,7 @@ class _Debt:
     last_touch: Tensor
     applied: Tensor
     logs: Tensor
-    paid: bool = True
+    flushed: bool = True
     split: Tensor | None = None
 
 
@@ -52,12 +52,12 @@ class Table:
         self.weight, self._index, self._compiled = weight, index, compiled
         self.hooks: list[Callable[[], None]] = []
         self.announced: Tensor | None = None
-        self._debt: _Debt | None = None
+        self._decay: _PendingDecay | None = None
 
     @property
     def owes(self) -> bool:
         """Whether any row may have pending decay."""
-        return self._debt is not None and not self._debt.paid
+        return self._decay is not None and not self._decay.flushed
 
     def step(self, grad: Tensor, moments: Sequence[Tensor], last_touch: Tensor, rule: Rule) -> None:
         """Take the step ``rule``, which updates the ``moments`` and ``last_touch`` too."""
@@ -65,16 +65,16 @@ class Table:
             self.flush()
             self._dense_step(as_rows(grad), moments, last_touch, rule)
         else:
-            debt = self._debt_before(rule, last_touch)
+            decay = self._decay_before(rule, last_touch)
             ids, values = _entries(grad)
             if self._takes_kernels(values, *moments):
                 from thalweg.optim import _row_kernels
 
-                counters = last_touch, debt.applied, debt.logs
+                counters = last_touch, decay.applied, decay.logs
                 _row_kernels.step(self._rows(), moments, *counters, ids, values, rule)
             else:
-                self._sparse_step(ids, values, moments, debt, rule)
-            debt.rule, debt.paid = rule, not rule.alpha
+                self._sparse_step(ids, values, moments, decay, rule)
+            decay.rule, decay.flushed = rule, not rule.alpha
             if not self.hooks:
                 self.flush()
             elif self.owes:
@@ -84,28 +84,28 @@ class Table:
 
     def catch_up(self, ids: Tensor) -> None:
         """Apply the pending decay of these rows, which may repeat."""
-        if (debt := self._open_debt()) is None:
+        if (decay := self._pending_decay()) is None:
             return
         ids = ids.reshape(-1).long()
         if self._takes_kernels():
             from thalweg.optim import _row_kernels
 
-            counters = debt.last_touch, debt.applied, debt.logs
-            _row_kernels.catch_up(self._rows(), *counters, ids, debt.rule.step)
+            counters = decay.last_touch, decay.applied, decay.logs
+            _row_kernels.catch_up(self._rows(), *counters, ids, decay.rule.step)
             return
         if ids.is_cpu:
             # On other devices, selecting rows would force a sync. Up-to-date rows get a factor of
             # 1.
-            ids = ids[debt.applied.index_select(0, ids) < debt.rule.step]
+            ids = ids[decay.applied.index_select(0, ids) < decay.rule.step]
         rows = self._rows()
-        rows.index_copy_(0, ids, self._paid(rows.index_select(0, ids), ids, debt))
-        debt.applied.index_fill_(0, ids, debt.rule.step)
+        rows.index_copy_(0, ids, self._decayed(rows.index_select(0, ids), ids, decay))
+        decay.applied.index_fill_(0, ids, decay.rule.step)
 
     def flush(self) -> None:
         """Apply the pending decay of all rows."""
         unmark(self.weight)
         self.announced = None
-        if (debt := self._open_debt()) is None:
+        if (decay := self._pending_decay()) is None:
             return
         rows = self._rows()
         size = max(1, _CHUNK // rows[0].numel())
@@ -115,9 +115,9 @@ class Table:
             if self._takes_kernels():
                 self.catch_up(ids)
             else:
-                part.copy_(self._paid(part, ids, debt))
-                debt.applied.index_fill_(0, ids, debt.rule.step)
-        debt.paid = True
+                part.copy_(self._decayed(part, ids, decay))
+                decay.applied.index_fill_(0, ids, decay.rule.step)
+        decay.flushed = True
 
     def _rows(self) -> Tensor:
         # With detach(), a lookup would invalidate an earlier lookup's graph, whose rows it does not
@@ -133,36 +133,38 @@ class Table:
         )
         return self._compiled and fits and alike
 
-    def _open_debt(self) -> _Debt | None:
-        if (debt := self._debt) is None or debt.paid:
+    def _pending_decay(self) -> _PendingDecay | None:
+        if (decay := self._decay) is None or decay.flushed:
             return None
-        if debt.applied.device != (device := self.weight.device):
-            debt.last_touch, debt.applied = debt.last_touch.to(device), debt.applied.to(device)
-        return debt
+        if decay.applied.device != (device := self.weight.device):
+            decay.last_touch, decay.applied = decay.last_touch.to(device), decay.applied.to(device)
+        return decay
 
-    def _debt_before(self, rule: Rule, last_touch: Tensor) -> _Debt:
+    def _decay_before(self, rule: Rule, last_touch: Tensor) -> _PendingDecay:
         """Return the pending decay up to the previous step, with room for this step."""
-        before, debt = rule._replace(step=rule.step - 1), self._debt
-        same = debt and (debt.rule.step, debt.rule.alpha) == (before.step, rule.alpha)
-        if debt is None or not same or debt.last_touch is not last_touch:
+        before, decay = rule._replace(step=rule.step - 1), self._decay
+        same = decay and (decay.rule.step, decay.rule.alpha) == (before.step, rule.alpha)
+        if decay is None or not same or decay.last_touch is not last_touch:
             self.flush()
             applied = torch.full_like(last_touch, before.step)
-            self._debt = debt = _Debt(before, last_touch, applied, torch.zeros(1))
-        known = len(debt.logs) - 1
+            self._decay = decay = _PendingDecay(before, last_touch, applied, torch.zeros(1))
+        known = len(decay.logs) - 1
         if not known or (known < rule.step and 0 < rule.alpha * (known - 1) < 1):
             # Twice what is needed, so that the steps to come seldom have to extend it.
             steps = 2 * rule.step if rule.alpha else 2
-            debt.logs, debt.split = log_decay(rule.alpha, steps), None
-        return debt
+            decay.logs, decay.split = log_decay(rule.alpha, steps), None
+        return decay
 
-    def _paid(self, rows: Tensor, ids: Tensor, debt: _Debt) -> Tensor:
+    def _decayed(self, rows: Tensor, ids: Tensor, decay: _PendingDecay) -> Tensor:
         """Return ``rows`` with their pending decay applied. It may overwrite them."""
-        counters = debt.last_touch.index_select(0, ids), debt.applied.index_select(0, ids)
-        exact, split = rows.to(state_dtype(rows)), debt.split
+        counters = decay.last_touch.index_select(0, ids), decay.applied.index_select(0, ids)
+        exact, split = rows.to(state_dtype(rows)), decay.split
         if split is None or (split.dtype, split.device) != (exact.dtype, exact.device):
-            split = debt.split = split_logs(debt.logs, exact.dtype).to(exact.device)
-        scale_rows(exact, owed(split, *counters, debt.rule.step))
-        return round_rows(exact, ids, rows.dtype, (debt.rule.seed, debt.rule.step, self._index, 1))
+            split = decay.split = split_logs(decay.logs, exact.dtype).to(exact.device)
+        scale_rows(exact, owed(split, *counters, decay.rule.step))
+        return round_rows(
+            exact, ids, rows.dtype, (decay.rule.seed, decay.rule.step, self._index, 1)
+        )
 
     def _dense_step(
         self, grad: Tensor, moments: Sequence[Tensor], last_touch: Tensor, rule: Rule
@@ -175,17 +177,22 @@ class Table:
             stochastic_round_(rows, exact, (rule.seed, rule.step, self._index))
 
     def _sparse_step(
-        self, ids: Tensor, values: Tensor, moments: Sequence[Tensor], debt: _Debt, rule: Rule
+        self,
+        ids: Tensor,
+        values: Tensor,
+        moments: Sequence[Tensor],
+        decay: _PendingDecay,
+        rule: Rule,
     ) -> None:
         table = self._rows()
         ids, grad = _summed(ids, values.to(state_dtype(table)), table.shape)
         rows, parts = table.index_select(0, ids), [m.index_select(0, ids) for m in moments]
-        exact = (self._paid(rows, ids, debt) if rule.alpha else rows).to(grad.dtype)
-        update_rows(exact, grad, parts, debt.last_touch.index_select(0, ids), rule)
+        exact = (self._decayed(rows, ids, decay) if rule.alpha else rows).to(grad.dtype)
+        update_rows(exact, grad, parts, decay.last_touch.index_select(0, ids), rule)
         rows = round_rows(exact, ids, table.dtype, (rule.seed, rule.step, self._index))
         for whole, part in zip((table, *moments), (rows, *parts), strict=True):
             whole.index_copy_(0, ids, part)
-        for counter in (debt.last_touch, debt.applied):
+        for counter in (decay.last_touch, decay.applied):
             counter.index_fill_(0, ids, rule.step)
 
 

@@ -41,7 +41,7 @@ def fast_kernels(root: nn.Module) -> Iterator[None]:
             own = getattr(source, _ROTARY, None)
             # A partial is this function's own patch, from a pass that is still running.
             if own is not None and not isinstance(own, functools.partial) and _is_rotary(own):
-                stack.enter_context(patched(source, _ROTARY, functools.partial(_turn, own)))
+                stack.enter_context(patched(source, _ROTARY, functools.partial(_rotate, own)))
         yield
 
 
@@ -125,7 +125,7 @@ def _is_rotary(own: Callable[..., Any]) -> bool:
     return isinstance(theirs, tuple) and len(theirs) == 2 and all(map(_agree, ours, theirs))
 
 
-def _turn(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _rotate(own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Use the rotary kernel for calls like the one that was checked, and ``own`` for the rest."""
     plain = not kwargs and len(args) == 4 and all(isinstance(part, Tensor) for part in args)
     if plain and [part.ndim for part in args] == [4, 4, 3, 3]:

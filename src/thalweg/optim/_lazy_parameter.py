@@ -18,7 +18,7 @@ _BLIND |= {"__len__", "is_complex", "is_contiguous", "requires_grad_", "register
 _LOOKUPS = (F.embedding, F.embedding_bag)
 
 
-class Debtor(Protocol):
+class LazyTable(Protocol):
     """A table with pending decay. ``announced`` holds the ids whose rows it has just updated."""
 
     announced: Tensor | None
@@ -28,10 +28,10 @@ class Debtor(Protocol):
 
 
 # The keys are the weights' ids. An attribute on the tensor itself would be saved with it.
-_DEBTORS: "weakref.WeakValueDictionary[int, Debtor]" = weakref.WeakValueDictionary()
+_TABLES: "weakref.WeakValueDictionary[int, LazyTable]" = weakref.WeakValueDictionary()
 
 
-class IndebtedParameter(nn.Parameter):
+class LazyDecayParameter(nn.Parameter):
     """A parameter that is flushed before any function reads it, except an announced lookup."""
 
     @classmethod
@@ -40,38 +40,38 @@ class IndebtedParameter(nn.Parameter):
     ) -> Any:
         if not torch.compiler.is_compiling() and _reads(func, args):
             for value in tree_leaves((args, kwargs)):
-                _pay(value)
+                _flush(value)
         with plain_tensors():
             return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _pay(self)
+        _flush(self)
         return copy.deepcopy(self, memo)
 
 
-def mark(weight: Tensor, debtor: Debtor) -> None:
+def mark(weight: Tensor, table: LazyTable) -> None:
     """Make a plain parameter apply its pending decay when it is read."""
     if type(weight) is nn.Parameter:
-        _DEBTORS[id(weight)], weight.__class__ = debtor, IndebtedParameter
+        _TABLES[id(weight)], weight.__class__ = table, LazyDecayParameter
 
 
 def unmark(weight: Tensor) -> None:
     """Turn the weight back into a plain parameter."""
-    if type(weight) is IndebtedParameter:
+    if type(weight) is LazyDecayParameter:
         weight.__class__ = nn.Parameter  # type: ignore[assignment]
-        _DEBTORS.pop(id(weight), None)
+        _TABLES.pop(id(weight), None)
 
 
-def _pay(value: Any) -> None:
-    if type(value) is IndebtedParameter:
-        if (debtor := _DEBTORS.get(id(value))) is not None:
-            debtor.flush()
+def _flush(value: Any) -> None:
+    if type(value) is LazyDecayParameter:
+        if (table := _TABLES.get(id(value))) is not None:
+            table.flush()
         unmark(value)
 
 
 def _reads(func: Any, args: Any) -> bool:
-    if func in _LOOKUPS and (debtor := _DEBTORS.get(id(args[1]))) is not None:
-        announced, debtor.announced = debtor.announced, None
+    if func in _LOOKUPS and (table := _TABLES.get(id(args[1]))) is not None:
+        announced, table.announced = table.announced, None
         return announced is not args[0]
     if (name := getattr(func, "__name__", "")) in ("__get__", "__set__", "__delete__"):
         return func.__self__.__name__ in _SHOW_VALUES
