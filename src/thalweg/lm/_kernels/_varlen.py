@@ -1,7 +1,6 @@
 """Attention over all packed sequences at once, with torch's variable-length FlashAttention."""
 
 import functools
-import importlib.util
 import itertools
 from typing import Any
 
@@ -72,8 +71,6 @@ def _bounds(layout: Layout, device: torch.device) -> tuple[Any, ...]:
 
 @functools.cache
 def _checked(device: torch.device, dtype: torch.dtype, heads: int, keys: int, width: int) -> bool:
-    if importlib.util.find_spec("torch.nn.attention.varlen") is None:
-        return False
     if width > _WIDEST_HEAD or width % _HEAD_MULTIPLE:
         return False
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
