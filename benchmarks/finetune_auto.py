@@ -1,6 +1,6 @@
 """How close ``--lr auto`` comes to a tuned learning rate, on unlike models and data.
 
-    THALWEG_DATA=folder python benchmarks/finetune_auto.py [PAIR...]      # 25 minutes
+    THALWEG_DATA=folder python benchmarks/finetune_auto.py [PAIR...]      # an hour
 
 The automatic learning rate is doubled or halved until the best lies between two worse ones. The
 trials' cost is counted in steps and rows, so parts may run side by side.
@@ -25,7 +25,7 @@ PAIRS: dict[str, tuple[str, str, int, dict[str, Any]]] = {
     "chats": (MODEL.replace("135M", "360M"), "chats", 12, {"max_steps": 15, "batch_size": 2}),
     "prose": ("distilbert/distilgpt2", "prose", 8, {"max_steps": 100, "batch_size": 1}),
     "small-maths": (SMALL, "gsm8k", 48, {"max_steps": 1000, "batch_size": 1}),
-    "small-prose": (SMALL, "prose", 48, {"max_steps": 400, "batch_size": 2}),
+    "small-prose": (SMALL, "prose", 48, {"max_steps": 3000, "batch_size": 1}),
 }
 
 

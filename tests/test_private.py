@@ -28,6 +28,8 @@ ATTRIBUTES = [
     "torch:ops.mkldnn._is_mkldnn_bf16_supported",
     "torch:ops.mkldnn._linear_pointwise",
     "torch:Tensor._base",
+    "torch:Tensor._indices",
+    "torch:Tensor._values",
     "torch:Tensor._version",
     "torch:UntypedStorage._cdata",
     "torch.utils._pytree:tree_leaves",

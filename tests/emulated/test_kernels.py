@@ -9,6 +9,7 @@ import torch
 from tests import emulated
 from thalweg._torch._devices import agrees
 from thalweg.optim._kernels import _chooser, _plain
+from thalweg.optim._residuals import Residual
 from thalweg.optim._update import StepSize
 
 needs_triton = pytest.mark.skipif(
@@ -144,4 +145,7 @@ def test_the_kernels_compile_as_they_are_launched(architecture, monkeypatch, tmp
             _chooser._results(_fused, turned)
         step = functools.partial(_fused.step_, gradient, gradient)
         step(None, None, gradient.new_ones(2).float(), StepSize(0.1, 0.0, (0,)), 0)
+    gradient = gradient.bfloat16()
+    size = StepSize(0.1, 0.0, (0,), Residual(gradient.flatten().to(torch.int8), 0))
+    _fused.step_(gradient, gradient, None, None, gradient.new_ones(2).float(), size, 0)
     assert compiled == {"square_sums", "project", "step", "clip"}

@@ -12,6 +12,7 @@ from tests.emulated import device
 from tests.finetune.test_preference import PAIRS
 from thalweg.finetune import finetune
 from thalweg.finetune._config import OPTIMIZERS
+from thalweg.finetune._planner import _placement
 from thalweg.finetune._train import _evaluation
 from thalweg.optim import AdamAR
 from thalweg.probes import CollapseProbe
@@ -54,9 +55,12 @@ def main_job(folder):
         if step["step"] == 2:
             signal.raise_signal(signal.SIGINT)
 
+    assert not run("short", "bfloat16", rows)["residuals"]
+    _placement._LONG_RUN = 3
     with pytest.raises(KeyboardInterrupt):
         run("resumed", "bfloat16", rows, on_step=stop)
-    assert run("resumed", "bfloat16", rows)["resumed_from"] == 2
+    resumed = run("resumed", "bfloat16", rows)
+    assert resumed["resumed_from"] == 2 and resumed["residuals"]
     waits = []
     with device.watch() as seen:
         run("unbroken", "bfloat16", rows, on_step=lambda _: waits.append(seen.waits.copy()))

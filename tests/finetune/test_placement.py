@@ -62,6 +62,23 @@ def test_a_size_is_read_with_its_unit(given, size):
         )
 
 
+def test_a_long_run_in_bf16_keeps_residuals_where_they_fit(workload):
+    long, native = (
+        dataclasses.replace(workload, steps=500),
+        dataclasses.replace(CPU, bf16_products=True),
+    )
+    short, kept = place(workload, native), place(long, native)
+    assert kept.residuals and not short.residuals and not kept.rounding_adds_up
+    assert kept.memory_bytes - short.memory_bytes == pytest.approx(
+        workload.shapes.parameters, abs=2
+    )
+    assert place(long).wide and not place(long).residuals
+    assert not place(long, native, optimizer="lora").residuals
+    tight = [place(long, native, memory=f"{budget}MiB") for budget in range(1000, 1600, 50)]
+    assert all(one.fits and one.residuals != one.rounding_adds_up for one in tight)
+    assert {one.residuals for one in tight} == {False, True}
+
+
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_every_budget_is_kept_or_refused_with_one_that_would_do(workload, optimizer):
     for budget in range(600, 6000, 150):

@@ -7,11 +7,13 @@ import signal
 
 import psutil
 import pytest
+import torch
 
 from tests import processes, tiny
 from thalweg.finetune import _run, finetune
 from thalweg.finetune._config import OPTIMIZERS
 from thalweg.finetune._output import _checkpoint, _identity
+from thalweg.finetune._planner import _hardware, _placement
 from thalweg.finetune._strategies import _resident
 
 STEPS = {"max_steps": 12, "samples": 0}
@@ -67,6 +69,32 @@ def test_resuming_is_exact(
     out = interrupted(model, rows_file, tmp_path / "out", optimizer=optimizer)
     assert assert_as_unbroken(model, rows_file, out, optimizer=optimizer) == 5
     assert "### Assistant" in (out / "chat_template.jinja").read_text()
+
+
+@pytest.fixture
+def long_bf16(model_folder, monkeypatch):
+    """A model whose short runs count as long, on a processor that multiplies in bf16."""
+    monkeypatch.setattr(_placement, "_LONG_RUN", 12)
+    monkeypatch.setattr(_hardware, "cpu_has_bf16_products", lambda: True)
+    return model_folder("llama", None, "bfloat16")
+
+
+@pytest.mark.parametrize("optimizer", ["spectral", "adamw"])
+def test_a_long_run_in_bf16_resumes_with_its_residuals(long_bf16, rows_file, tmp_path, optimizer):
+    out = interrupted(long_bf16, rows_file, tmp_path / "out", optimizer=optimizer)
+    saved = torch.load(out / "checkpoint/state.pt", weights_only=True)
+    assert len(saved["residuals"]) == len(saved["weights"])
+    assert all(residual.any() for residual in saved["residuals"])
+    assert assert_as_unbroken(long_bf16, rows_file, out, optimizer=optimizer) == 5
+
+
+@pytest.mark.parametrize("budgets", [("auto", "lean"), ("lean", "auto")])
+def test_residuals_come_and_go_with_the_budget(long_bf16, rows_file, tmp_path, budgets):
+    out = interrupted(long_bf16, rows_file, tmp_path / "out", memory=budgets[0])
+    record = finetune(long_bf16, rows_file, out=out, **STEPS, memory=budgets[1])
+    assert record["residuals"] == (budgets[1] == "auto") and record["resumed_from"] == 5
+    assert record["eval_loss_after"] < record["eval_loss_before"]
+    assert any("rounded to bf16" in notice for notice in record["notices"])
 
 
 def test_steps_after_the_checkpoint_are_cut_from_the_metrics(llama, rows_file, tmp_path):

@@ -27,6 +27,7 @@ from thalweg._torch._private_torch import (
     plain_tensors,
     storage_users,
     tree_leaves,
+    uncoalesced,
     version_of,
 )
 from thalweg._torch._private_transformers import (
@@ -102,6 +103,7 @@ __all__ = [
     "sink_of",
     "storage_users",
     "tree_leaves",
+    "uncoalesced",
     "unregister_sink",
     "version_of",
     "vocabulary_rows",

@@ -46,6 +46,11 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
+def uncoalesced(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a sparse matrix's row numbers and rows, without summing those that repeat."""
+    return sparse._indices()[0], sparse._values()
+
+
 def active_ddp() -> Any:
     """Return the ``DistributedDataParallel`` whose forward pass is running, or None."""
     return DistributedDataParallel._active_ddp_module

@@ -381,6 +381,12 @@ class _Run:
             how["memory_bytes"] / 2**20, self.device, how["strategy"], how["weight_dtype"],
             how["recomputed_layers"],
         )  # fmt: skip
+        if placement.rounding_adds_up:
+            self.notify(
+                "Each step is rounded to bf16, which adds a little noise to a run this long. With "
+                "one more byte of memory for each weight, a resident run avoids that; fewer steps "
+                "of a larger --batch-size reduce it."
+            )
         if resumed_from is not None:
             LOG.info("Resuming after step %s", resumed_from)
 

@@ -26,11 +26,13 @@ from thalweg._torch import (
     register_sink,
     sharded_modules,
     sink_of,
+    uncoalesced,
     unregister_sink,
 )
 from thalweg.distributed import majority_vote
 from thalweg.errors import InputError
 from thalweg.optim._kernels._chooser import passes_for
+from thalweg.optim._residuals import Residual
 from thalweg.optim._signs import sign_step
 from thalweg.optim._state import load_uncast, own_part, state_dtype
 from thalweg.optim._truncation import truncate_backward
@@ -115,6 +117,7 @@ class HookedOptimizer(torch.optim.Optimizer):
         super().__init__(self._parameters, defaults)
         self._indices = {id(parameter): i for i, parameter in enumerate(self._parameters)}
         self._deferred: dict[int, list[DeferredGradient]] = {}
+        self._residuals: dict[Tensor, Residual] = {}
         self._steps, self._seed, self._group = 0, int(seed), process_group
         self._votes = reduce == "vote"
         self._shards = _shards_of({name: known[name] for name in names}, votes=self._votes)
@@ -223,7 +226,9 @@ class HookedOptimizer(torch.optim.Optimizer):
     def _step_size(self, index: int) -> StepSize:
         """Return a parameter's learning rate, weight decay and rounding key for this step."""
         group, key = self.param_groups[0], (self._seed, self._steps, index)
-        return StepSize(float(group["lr"]) * self._scales[index], group["weight_decay"], key)
+        lr = float(group["lr"]) * self._scales[index]
+        residual = self._residuals.get(self._parameters[index])
+        return StepSize(lr, group["weight_decay"], key, residual)
 
     def _reduced(self, values: Tensor) -> Tensor:
         """Return the ranks' majority vote or mean of these values. It may overwrite them."""
@@ -261,7 +266,7 @@ def _on_gradient(reference: "weakref.ref[HookedOptimizer]", parameter: Tensor) -
     if grad.is_sparse and (grad.sparse_dim(), grad.dense_dim()) == (1, 1):
         # In .grad, gradient clipping would fail on it, or rescale half of a tied gradient.
         parameter.grad = None
-        optimizer.defer(parameter, SparseRows(grad._indices()[0], grad._values()))
+        optimizer.defer(parameter, SparseRows(*uncoalesced(grad)))
     else:
         optimizer._gradient_ready(optimizer._indices[id(parameter)])
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -20,10 +21,16 @@ def stochastic_round_(target: Tensor, exact: Tensor, key: tuple[int, ...]) -> No
     agree, and no random state is touched. ``exact`` may be overwritten.
     """
     flat = exact.reshape(-1)
+    for part, noise in noise_for(flat, key):
+        _round(part, noise, target.dtype)
+    target.copy_(flat.view(target.shape))
+
+
+def noise_for(flat: Tensor, key: tuple[int, ...]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield each chunk of a vector with integers whose low 16 bits are random."""
     for index, part in enumerate(flat.split(_TABLE * (1 if flat.is_cpu else 16))):
         place, shift = _draw((*key, index))
-        _round(part, _table(part.device)[place : place + len(part)] + shift, target.dtype)
-    target.copy_(flat.view(target.shape))
+        yield part, _table(part.device)[place : place + len(part)] + shift
 
 
 def round_rows(exact: Tensor, rows: Tensor, dtype: torch.dtype, key: tuple[int, ...]) -> Tensor:

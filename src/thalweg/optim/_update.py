@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from thalweg._torch import DeferredGradient
+from thalweg.optim._residuals import Residual
 from thalweg.optim._rounding import stochastic_round_
 
 # A chunk of this many elements fits a CPU's cache, or hides a kernel launch on a GPU.
@@ -62,6 +63,7 @@ class StepSize:
     lr: float
     weight_decay: float
     key: tuple[int, ...]
+    residual: Residual | None = None
 
     @contextlib.contextmanager
     def moving(self, rows: Tensor, start: int, only_if: Tensor | None = None) -> Iterator[Tensor]:
@@ -70,13 +72,17 @@ class StepSize:
         ``only_if`` is a boolean on the device. Where it is false, the rows are unchanged.
         """
         half = rows.element_size() < 4
-        moved = rows.float() if half else rows if only_if is None else rows.clone()
+        before = rows if self.residual is None else self.residual.exact(rows)
+        exact = before.float() if half else before
+        moved = exact.clone() if only_if is not None and exact is before else exact
         if self.weight_decay:
             moved.mul_(1 - self.lr * self.weight_decay)
         yield moved
         if only_if is not None:
-            moved = torch.where(only_if, moved, rows)
-        if half:
+            moved = torch.where(only_if, moved, before)
+        if self.residual is not None:
+            self.residual.store_(rows, moved, (*self.key, start))
+        elif half:
             stochastic_round_(rows, moved, (*self.key, start))
         elif moved is not rows:
             rows.copy_(moved)

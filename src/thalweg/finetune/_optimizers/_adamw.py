@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-from thalweg.optim.internal import stochastic_round_
+from thalweg.optim.internal import Residual, stochastic_round_
 
 _SLOTS = ("exp_avg", "exp_avg_sq", "step")
 _FIXED: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
@@ -24,6 +24,7 @@ class RoundedAdamW(torch.optim.Optimizer):
     ) -> None:
         super().__init__(list(parameters), {"lr": lr, "seed": seed, "steps": 0})
         self._options: dict[str, Any] = _FIXED | {"weight_decay": weight_decay}
+        self._residuals: dict[torch.Tensor, Residual] = {}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients."""
@@ -36,12 +37,17 @@ class RoundedAdamW(torch.optim.Optimizer):
         for index, parameter in reached:
             if parameter.dtype != torch.float32:
                 (exact,) = self._update([parameter])
-                stochastic_round_(parameter.detach(), exact, (group["seed"], group["steps"], index))
+                residual = self._residuals.get(parameter)
+                store = stochastic_round_ if residual is None else residual.store_
+                store(parameter.detach(), exact, (group["seed"], group["steps"], index))
         return loss
 
     def _update(self, parameters: list[Any]) -> list[torch.Tensor]:
         """Step in float32, which is in place for parameters of that type; return the results."""
-        exact = [parameter.detach().float() for parameter in parameters]
+        exact = [
+            self._residuals[p].exact(p.detach()) if p in self._residuals else p.detach().float()
+            for p in parameters
+        ]
         for parameter, like in zip(parameters, exact, strict=True):
             if not self.state[parameter]:
                 fresh = (torch.zeros_like(like), torch.zeros_like(like), like.new_zeros(()))

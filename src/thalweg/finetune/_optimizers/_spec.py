@@ -66,6 +66,7 @@ class OptimizerSpec:
             it was found.
         rate_for_pairs: The same for preference data.
         rate_width: Above this hidden size, those learning rates fall in inverse proportion to it.
+        moves_weights: Whether it updates the model's own weights, and not float32 adapters.
         strategies: The strategies that it can train under.
         require: Raises if a package that it needs is missing.
         resolve: Fits its own options to a model and a number of steps.
@@ -82,6 +83,7 @@ class OptimizerSpec:
     rate: tuple[float, int]
     rate_for_pairs: tuple[float, int]
     rate_width: float = math.inf
+    moves_weights: bool = True
     strategies: tuple[str, ...] = ("resident",)
     require: Callable[[], Any] = _nothing
     resolve: Callable[[FinetuneConfig, Any, int, Notices], dict[str, Any] | None] = _nothing

@@ -175,6 +175,7 @@ SPECS = {
         step_cost=2.3,
         rate=(8.5e-3, 150),
         rate_for_pairs=(1e-2, 16),
+        moves_weights=False,
         strategies=("resident", "streamed"),
         require=import_peft,
     ),

@@ -8,6 +8,7 @@ import pickle
 import shutil
 import uuid
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,7 @@ def save_checkpoint(
     weights: dict[str, Tensor] | str,
     optimizer: torch.optim.Optimizer,
     bases: list[Any],
+    residuals: Sequence[Tensor] = (),
 ) -> None:
     """Write the trained weights, the optimizer and the progress, a tensor at a time.
 
@@ -62,6 +64,7 @@ def save_checkpoint(
         "weights": weights,
         "optimizer": optimizer.state_dict(),
         "instant": bases,
+        "residuals": list(residuals),
     }
     with atomic_write(path, RuntimeError, no_wider_than=[path.with_name(MARKER)]) as file:
         torch.save(content, file)
@@ -87,7 +90,11 @@ def save_shards(path: Path, weights: dict[str, Tensor], dist: DistContext) -> st
 
 
 def load_checkpoint(
-    path: Path, weights: dict[str, Tensor], optimizer: torch.optim.Optimizer, seed: int
+    path: Path,
+    weights: dict[str, Tensor],
+    optimizer: torch.optim.Optimizer,
+    seed: int,
+    residuals: Sequence[Tensor] = (),
 ) -> tuple[TrainerState, list[Any]]:
     """Load the weights and optimizer state; return the progress and INSTANT's bases."""
     content = _open(path)
@@ -96,6 +103,10 @@ def load_checkpoint(
     else:
         _load_whole(path, weights, seed)
     optimizer.load_state_dict(content["optimizer"])
+    # Under another budget, either the checkpoint or this run may have none.
+    stored = content.get("residuals") or [0] * len(residuals)
+    for residual, saved in zip(residuals, stored, strict=False):
+        residual[:] = saved
     state = TrainerState(**content["progress"])
     # Version 1 left this count to the optimizer.
     state.skipped_tensors = state.skipped_tensors or getattr(optimizer, "skipped_tensors", 0)

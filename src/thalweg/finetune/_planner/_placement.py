@@ -29,6 +29,8 @@ _RUNTIME, _HEAP_LEAST, _HEAP_SHARE = 48 * MIB, 64 * MIB, 0.1
 # From this many tokens on, a larger micro-batch gains less than recomputation costs.
 _ENOUGH_TOKENS = {True: 512, False: 2048}
 _MANY_DEVICES = 8
+# From this many steps on, the noise of rounding to bf16 begins to show in the validation loss.
+_LONG_RUN = 500
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Workload:
         batching: How the model takes a batch. Before its weights load, this is a guess.
         processes: How many share the step.
         as_stored: Whether the weights are the checkpoint's own, so can be read one at a time.
+        steps: The length of the run, or a guess at it.
         layer_saved: The bytes that a layer was seen to save for a token, once the weights are in.
     """
 
@@ -55,6 +58,7 @@ class Workload:
     batching: Batching
     processes: int = 1
     as_stored: bool = True
+    steps: int = 1
     layer_saved: int | None = None
 
 
@@ -78,6 +82,7 @@ class Placement:
         workload: What it must fit.
         strategy: ``resident``, ``streamed`` or ``sharded``.
         wide: Whether 16-bit weights are held in float32, and rounded once at the end.
+        residuals: Whether each bf16 weight has eight more bits beside it.
     """
 
     config: FinetuneConfig
@@ -85,6 +90,7 @@ class Placement:
     workload: Workload
     strategy: str = "resident"
     wide: bool = False
+    residuals: bool = False
 
     @classmethod
     def choose(cls, config: FinetuneConfig, hardware: Hardware, workload: Workload) -> "Placement":
@@ -99,19 +105,29 @@ class Placement:
         return next((option for option in options if option.fits), smallest).widened()
 
     def widened(self) -> "Placement":
-        """Return this with its weights in float32 if that is faster, and else as stored."""
-        narrow = dataclasses.replace(self, wide=False)
-        upcasts = (
-            self.hardware.on_cpu and self.workload.dtype.itemsize < 4 and not self.bf16_products
-        )
-        fixed = self.strategy != "resident" or self.config.load_in_4bit
-        if not upcasts or narrow.budget is None or fixed:
+        """Return this with float32 weights if they are faster, or else residuals in a long run."""
+        narrow = dataclasses.replace(self, wide=False, residuals=False)
+        if narrow.budget is None or self.strategy != "resident" or self.config.load_in_4bit:
             return narrow
-        # Converting every matrix thrice a step costs more than the layers that this memory would
-        # keep from recomputation, so it is given up only before the micro-batches shrink.
-        wide = dataclasses.replace(narrow, wide=True)
-        as_large = wide.largest.micro_batch_size >= narrow.largest.micro_batch_size
-        return wide if as_large and wide.memory_bytes <= narrow.budget else narrow
+        options = []
+        if self.hardware.on_cpu and self.workload.dtype.itemsize < 4 and not self.bf16_products:
+            options.append(dataclasses.replace(narrow, wide=True))
+        if narrow.rounding_adds_up:
+            options.append(dataclasses.replace(narrow, residuals=True))
+        # Either gains more than the same memory would by reducing gradient checkpointing, so it is
+        # given up only before the micro-batches shrink.
+        for option in options:
+            as_large = option.largest.micro_batch_size >= narrow.largest.micro_batch_size
+            if as_large and option.memory_bytes <= narrow.budget:
+                return option
+        return narrow
+
+    @property
+    def rounding_adds_up(self) -> bool:
+        """Whether a long run rounds each of its steps to bf16."""
+        work, exact = self.workload, self.wide or self.residuals
+        rounds = work.dtype == torch.bfloat16 and spec_of(self.config).moves_weights
+        return rounds and not exact and work.steps >= _LONG_RUN
 
     @property
     def budget(self) -> int | None:
@@ -165,6 +181,11 @@ class Placement:
                 held=held,
             )
             optimizer = dataclasses.replace(optimizer, transient=transient)
+        if self.residuals:
+            state, checkpoint = (
+                n + shapes.parameters for n in (optimizer.state, optimizer.checkpoint)
+            )
+            optimizer = dataclasses.replace(optimizer, state=state, checkpoint=checkpoint)
         saved = work.shapes.saved * computed
         if work.dtype in self.hardware.plain_attention:
             # The scores and their softmax, in float32, against each key of the longest row.
@@ -285,6 +306,7 @@ class Placement:
             "micro_batch_size": largest.micro_batch_size,
             "recomputed_layers": estimate.shapes.layers - largest.keep_layers,
             "weight_dtype": names[estimate.held],
+            "residuals": self.residuals,
             "product_dtype": names[estimate.computed],
             "weight_bytes": self._weight_bytes,
             "memory_budget_bytes": self.config.memory_bytes,
@@ -339,6 +361,9 @@ class Placement:
         # The source's file stays mapped until the last weight is converted.
         copies = {estimate.held, work.source_bytes}
         loading = work.shapes.parameters * sum(copies)
+        if self.residuals:
+            # At a resume, the checkpoint's residuals are mapped beside those in memory.
+            loading = max(loading, estimate.resident + work.shapes.parameters + _HEAP_LEAST)
         if self.config.load_in_4bit:
             # A checkpoint that is in 4 bits already is used as it is mapped.
             mapped = work.shapes.parameters * work.source_bytes if work.source_bytes > 1 else 0

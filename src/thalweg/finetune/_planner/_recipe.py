@@ -156,6 +156,8 @@ class Recipe:
             Batching.expected(info.skeleton),
             processes,
             as_stored=info.is_plain and not self.config.load_in_4bit,
+            # Under --minutes, a step is taken to last a second.
+            steps=self.steps or round(60 * (self.config.minutes or 0)),
         )
 
     def warn(self, processes: int, notify: Notices) -> None:

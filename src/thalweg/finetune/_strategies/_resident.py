@@ -32,7 +32,7 @@ from thalweg.finetune._strategies._heap import Heap
 from thalweg.finetune._train._objectives import Objective
 from thalweg.lm import causal_lm_logps, float32_compute
 from thalweg.lowrank import Instant
-from thalweg.optim.internal import row_chunks, stochastic_round_
+from thalweg.optim.internal import keep_residuals, row_chunks, stochastic_round_
 
 _CLIP_NORM = 1.0
 # Small gradients underflow in float16. Every optimizer here is invariant to a constant loss scale.
@@ -86,6 +86,7 @@ class Resident:
         self._attached = self._spec.build(self._module, recipe.config, recipe.version)
         self._instant = compress(self.model) if self._config.instant else None
         self._optimizer, self._runner = self._attached.optimizer, self._module
+        self._residuals = keep_residuals(self._optimizer) if self.placement.residuals else []
         self._trained = [p for group in self._optimizer.param_groups for p in group["params"]]
         if self._dist.size > 1 and self._spec.needs_ddp:
             # Looking for unused parameters also keeps the buckets, and so the order of the sums,
@@ -136,13 +137,15 @@ class Resident:
         """Write a checkpoint."""
         instant = self._instant
         bases = [] if instant is None else self._dist.gather(instant.state_dict())
-        parts = (self._weights(), self._optimizer, bases)
+        parts = (self._weights(), self._optimizer, bases, self._residuals)
         self._dist.run_on_main(functools.partial(save_checkpoint, path, state, *parts))
 
     def restore(self, path: Path) -> TrainerState:
         """Continue from a checkpoint, whatever placement wrote it."""
         self._heap.trim()
-        state, bases = load_checkpoint(path, self._weights(), self._optimizer, self._config.seed)
+        state, bases = load_checkpoint(
+            path, self._weights(), self._optimizer, self._config.seed, self._residuals
+        )
         if self._instant is not None:
             self._instant.load_state_dict(bases[self._dist.rank])
         return state
@@ -150,6 +153,8 @@ class Resident:
     def finish(self) -> None:
         """Free the optimizer, and leave the weights as the result will hold them."""
         self._optimizer.state.clear()
+        for residual in self._residuals:
+            residual.set_()
         if self._instant is not None:
             self._instant.remove()
         self._attached.finish()

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thalweg._torch import KERNEL_DEVICES, agrees, close, sample
 from thalweg.optim._kernels import _plain
+from thalweg.optim._residuals import Residual
 from thalweg.optim._spectral_rule import RANK
 from thalweg.optim._update import StepSize
 
@@ -50,7 +51,18 @@ def _same(fused: Any, like: Tensor) -> bool:
     weights, factor = torch.ones_like(gradient), like.new_tensor([1, torch.nan]).float()
     fused.step_(weights, gradient.abs(), None, None, factor, StepSize(2e-4, 0.0, (0,)), 0)
     moved, still = (1 - weights.float()).mean((1, 2)).tolist()
-    return abs(moved - 2e-4) < 3e-5 and still == 0
+    kept = like.dtype != torch.bfloat16 or _keeps_residuals(fused, gradient)
+    return abs(moved - 2e-4) < 3e-5 and still == 0 and kept
+
+
+def _keeps_residuals(fused: Any, gradient: Tensor) -> bool:
+    """Whether two small steps move each weight by their sum, to within its residual's last bit."""
+    weights, factor = torch.full_like(gradient, 1.5), gradient.new_ones(len(gradient)).float()
+    residual = Residual(weights.new_zeros(weights.numel(), dtype=torch.int8), 0)
+    for step in range(2):
+        fused.step_(weights, gradient, None, None, factor, StepSize(3e-3, 0, (step,), residual), 0)
+    wanted = 1.5 - 6e-3 * gradient.sign().float()
+    return float((residual.exact(weights) - wanted).abs().max()) < 1e-4
 
 
 def _results(passes: Any, gradient: Tensor) -> list[Tensor]:

@@ -79,6 +79,7 @@ def step_(
     rows, columns = _STEP_TILE
     with torch.cuda.device_of(gradient):
         _triton.step[_blocks(width, columns), _blocks(height, rows), count](
+            None if size.residual is None else size.residual.of(weights),
             *(*_strided(weights, 3), *_strided(gradient, 3)),
             *([None, 0] * 2 if scales is None else [x for s in scales for x in _strided(s, 1)]),
             *([None, 0, 0, 0] * 2 if cut is None else [x for c in cut for x in _strided(c, 3)]),
@@ -86,6 +87,7 @@ def step_(
             *(size.lr, 1 - size.lr * size.weight_decay, seed_of((*size.key, start))),
             SCALED=scales is not None,
             CUT=cut is not None,
+            RESIDUAL=size.residual is not None,
             ROWS=rows,
             COLUMNS=columns,
             RANK=RANK,

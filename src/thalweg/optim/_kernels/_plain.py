@@ -5,6 +5,7 @@ and ``(count, columns)``, and ``u = row_scale * gradient * column_scale``. A sum
 partial sums along a first axis, into zeros: a fused pass fills as many as :func:`parts` says.
 """
 
+import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -81,7 +82,7 @@ def step_(
             u = (gradient[some, span] * scales[0][some, span, None]).mul_(scales[1][some, None])
         if cut is not None:
             u.baddbmm_(cut[0][some, span], cut[1][some].mT, alpha=-1)
-        keyed = StepSize(size.lr, size.weight_decay, (*size.key, start, some.start))
+        keyed = dataclasses.replace(size, key=(*size.key, start, some.start))
         with keyed.moving(weights[some, span], span.start, times == times) as moved:
             moved.addcmul_(u, times, value=-size.lr)
 

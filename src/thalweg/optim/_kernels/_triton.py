@@ -112,13 +112,13 @@ def _to_float16(exact, noise):
 
 @triton.jit(do_not_specialize=["seed"])
 def step(
-    weights, w_matrix, w_row, w_column,
+    residuals, weights, w_matrix, w_row, w_column,
     gradient, g_matrix, g_row, g_column,
     row_scale, rs_matrix, column_scale, cs_matrix,
     left, l_matrix, l_row, l_column,
     right, r_matrix, r_row, r_column,
     factor, height, width, rank, lr, decay, seed,
-    SCALED: tl.constexpr, CUT: tl.constexpr,
+    SCALED: tl.constexpr, CUT: tl.constexpr, RESIDUAL: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, RANK: tl.constexpr,
 ):  # fmt: skip
     """Scale, clip, decay, update and round one tile, unless its matrix's factor is NaN."""
@@ -138,8 +138,17 @@ def step(
     times = tl.load(factor + matrix + tl.zeros((1, 1), tl.int64))
     places = matrix * w_matrix + rows[:, None] * w_row + columns[None, :] * w_column
     moves = (rows[:, None] < height) & (columns[None, :] < width) & (times == times)
-    exact = tl.load(weights + places, moves, 0.0).to(tl.float32) * decay - (lr * times) * u
-    if weights.dtype.element_ty == tl.bfloat16:
+    exact = tl.load(weights + places, moves, 0.0).to(tl.float32)
+    if RESIDUAL:
+        rest = tl.load(residuals + places, moves, 0).to(tl.int32) * 256
+        exact = (exact.to(tl.int32, bitcast=True) + rest).to(tl.float32, bitcast=True)
+    exact = exact * decay - (lr * times) * u
+    if RESIDUAL:
+        half = (_noise(places, seed) & 0xFF) + 0x8000
+        low = ((exact.to(tl.uint32, bitcast=True) + half) >> 8) & 0xFF
+        tl.store(residuals + places, (low.to(tl.int32) - 128).to(tl.int8), moves)
+        tl.store(weights + places, _to_bfloat16(exact, half), moves)
+    elif weights.dtype.element_ty == tl.bfloat16:
         tl.store(weights + places, _to_bfloat16(exact, _noise(places, seed)), moves)
     elif weights.dtype.element_ty == tl.float16:
         tl.store(weights + places, _to_float16(exact, _noise(places, seed)), moves)
