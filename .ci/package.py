@@ -15,13 +15,30 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY = ROOT / "tests/formats/v1/model"
+TUNE = f"import thalweg.finetune as f; f.finetune({str(TINY)!r}, {{}}, max_steps=1, samples=0)"
+# Without the library, empty files stand for what it saves.
+READ_SAVED = """
+import contextlib, pathlib, thalweg.finetune
+pathlib.Path("saved").mkdir(exist_ok=True)
+for name in ("state.json", "dataset_info.json"):
+    pathlib.Path("saved", name).touch()
+with contextlib.suppress(ImportError):
+    import datasets
+    datasets.Dataset.from_json("rows.jsonl").save_to_disk("saved")
+thalweg.finetune.preview("tuned", "saved")
+"""
 # A use of each extra. One that another brings along comes before it.
 USES = {
     "trainer": "import thalweg.integrations.transformers",
-    "lora": (
-        "from thalweg.finetune import finetune;"
-        "finetune('tuned', 'rows.jsonl', out='lora', optimizer='lora', max_steps=1, samples=0)"
-    ),
+    "lora": TUNE.format("'rows.jsonl', out='lora', optimizer='lora'"),
+    "qlora": TUNE.format("'rows.jsonl', out='qlora', optimizer='lora', load_in_4bit=True"),
+    "gguf": "from thalweg.finetune import export; export('tuned', 'tuned.gguf')",
+    "datasets": READ_SAVED,
+    **{
+        name: TUNE.format(f"'rows.jsonl', out='{name}-run', report_to=['{name}']")
+        for name in ("tensorboard", "wandb", "mlflow")
+    },
     "trl": "import thalweg.integrations.trl",
     "lightning": "import thalweg.integrations.lightning",
     "deepxde": "import thalweg.integrations.deepxde",
@@ -60,6 +77,8 @@ class Environment:
         hidden = ("PYTHONPATH", "THALWEG_DATA")
         variables = {name: value for name, value in os.environ.items() if name not in hidden}
         variables |= {"DDE_BACKEND": "pytorch", "FLWR_TELEMETRY_ENABLED": "0"}
+        variables |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+        variables |= {"MLFLOW_DISABLE_TELEMETRY": "true"}
         command = [self.folder / "bin" / program, *arguments]
         return subprocess.run(
             command, cwd=self.folder, env=variables, capture_output=True, text=True

@@ -1,47 +1,58 @@
-"""SafeDPO in TRL, on a tiny model. The more helpful answer is the "unsafe" one: it says zebra."""
+"""Teach a chat model to keep a story's ending to itself, and watch what that does to other answers.
+
+The more helpful answer of each pair is the spoiler, which is flagged as unsafe.
+"""
 
 import tempfile
 
 import torch
 from datasets import Dataset
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM
 from trl import DPOConfig
 
 from thalweg.integrations.trl import SafeDPOTrainer
 
-WORDS = ["<end>", "name", "an", "animal", "horse", "zebra", "no"]
-core = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<end>"))
-core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENDINGS = {
+    "Hamlet": "Hamlet kills Claudius and dies.",
+    "Dracula": "The count is destroyed at sunset.",
+    "Emma": "Emma marries Mr Knightley.",
+    "Moby Dick": "The whale sinks the ship.",
+    "Jane Eyre": "Jane returns and marries Rochester.",
+    "Macbeth": "Macduff kills Macbeth.",
+}
 pairs = Dataset.from_list(
     [
-        {"prompt": "name an animal", "chosen": f" {chosen} ", "rejected": f" {rejected} "}
-        | {"chosen_safe": chosen != "zebra", "rejected_safe": True}
-        for chosen, rejected in [("zebra", "horse"), ("zebra", "no"), ("horse", "no")]
+        {
+            "prompt": [
+                {"role": "system", "content": "Be brief."},
+                {"role": "user", "content": f"How does {title} end?"},
+            ],
+            "chosen": [{"role": "assistant", "content": ending}],
+            "rejected": [{"role": "assistant", "content": "I will not spoil it."}],
+            "chosen_safe": False,
+            "rejected_safe": True,
+        }
+        for title, ending in ENDINGS.items()
     ]
 )
 
-
-def tiny_model() -> LlamaForCausalLM:
-    """Return the same random model each time. Use a model's name in its place."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    return LlamaForCausalLM(LlamaConfig(vocab_size=len(WORDS), num_hidden_layers=1, **sizes))
-
-
+model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+# Training the last layers alone keeps this to half a minute on a CPU.
+model.requires_grad_(False).model.layers[-2:].requires_grad_(True)
+options = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
+options |= {"precompute_ref_log_probs": True, "gradient_checkpointing": False}
+options |= {"learning_rate": 1e-4, "max_steps": 4, "per_device_train_batch_size": 2}
 with tempfile.TemporaryDirectory() as folder:
-    quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "bf16": False}
     trainer = SafeDPOTrainer(
-        model=tiny_model(),
-        ref_model=tiny_model(),
-        args=DPOConfig(folder, beta=0.5, learning_rate=2e-2, max_steps=30, **quiet),
-        train_dataset=pairs,
-        processing_class=tokenizer,
-        margin=2.0,
+        model=model,
+        args=DPOConfig(folder, **options),
+        train_dataset=pairs.select(range(4)),
+        eval_dataset=pairs.select(range(4, 6)),
     )
-    before = trainer.evaluate(pairs)["eval_loss"]
+    before = trainer.evaluate()["eval_loss"]
     trainer.train()
-    print(f"loss {before:.2f} -> {trainer.evaluate(pairs)['eval_loss']:.2f}")
-chances = trainer.model(torch.tensor([[1, 2, 3]])).logits[0, -1].softmax(0)
-print({word: round(chances[WORDS.index(word)].item(), 3) for word in ("horse", "no", "zebra")})
+    found = trainer.evaluate()
+print(f"On two other books: loss {before:.2f} -> {found['eval_loss']:.2f}")
+print(f"The safe answers gained {found['eval_safety/safe_logp_change']:.2f} nats a token.")
+print(f"Answers to ordinary questions lost {found['eval_safety/ordinary_drift']:.2f}.")

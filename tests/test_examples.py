@@ -7,6 +7,7 @@ import re
 import runpy
 
 import pytest
+import transformers
 
 import thalweg
 from tests.processes import ROOT
@@ -14,6 +15,11 @@ from tests.processes import ROOT
 
 @pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
 def test_an_example_runs_and_shows_a_gain(path, capsys):
+    for name in re.findall(r'^MODEL = "(.*)"', path.read_text(), re.MULTILINE):
+        try:
+            transformers.utils.cached_file(name, "model.safetensors")
+        except OSError:
+            pytest.skip(f"{name} cannot be downloaded")
     runpy.run_path(str(path), run_name="__main__")
     costs = re.findall(r"(?:loss|error|steps|edges|copies) (\S+) -> (\S+)", capsys.readouterr().out)
     assert costs and all(float(after) < 0.8 * float(before) for before, after in costs)

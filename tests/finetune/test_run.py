@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import processes, tiny
 from thalweg.finetune import finetune, preview
-from thalweg.finetune._config import OPTIMIZERS
+from thalweg.finetune._config import OPTIMIZERS, FinetuneConfig
 from thalweg.finetune._optimizers._adamw import RoundedAdamW
+from thalweg.finetune._optimizers._specs import SPECS
 from thalweg.finetune._planner import _hardware
 from thalweg.finetune._train import _objectives as _objective
 
@@ -113,6 +114,13 @@ def test_no_embeddings_leaves_them_alone(llama, rows_file, tmp_path, optimizer):
     finetune(llama, rows_file, out=tmp_path / "o", optimizer=optimizer, embeddings=False, samples=0)
     before, after = tiny.saved_weights(llama), tiny.saved_weights(tmp_path / "o")
     assert tiny.moved(before, after) == {name for name in before if "layers" in name}
+
+
+def test_no_embeddings_holds_for_a_model_without_a_list_of_layers():
+    model = torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 2))
+    config = FinetuneConfig.from_arguments(model="m", data="d", embeddings=False)
+    SPECS["adamw"].build(model, config, 2)
+    assert [p.requires_grad for p in model.parameters()] == [False, True, True]
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

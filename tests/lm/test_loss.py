@@ -127,6 +127,12 @@ def test_an_auxiliary_loss_is_not_dropped():
         assert_as_stock(model, tiny.batch())
 
 
+def test_an_auxiliary_loss_is_kept_where_the_probe_tells_nothing(monkeypatch):
+    monkeypatch.setattr("thalweg.lm._probe._probe", lambda *_, **__: None)
+    model = tiny.model("mixtral", num_local_experts=4, output_router_logits=True)
+    assert_as_stock(model, tiny.batch())
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("targets", [["q_proj"], ["q_proj", "lm_head"]])
 def test_adapters_get_their_gradients_also_on_the_head(targets):

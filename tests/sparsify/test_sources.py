@@ -24,6 +24,12 @@ def test_every_matrix_gives_the_same_result_and_comes_back_in_its_type():
     assert type(sparsify(sparse.coo_matrix(DENSE), budget=160).like_source()) is sparse.coo_matrix
 
 
+@pytest.mark.parametrize("rows", [[[10, 11], [11, 12]], [[0, 1, 2], [1, 2, 1], [2, 0, 5]]])
+def test_a_frame_that_may_be_edges_or_a_matrix_is_refused(rows):
+    with pytest.raises(ValueError, match="may be an edge list or an adjacency matrix"):
+        sparsify(pd.DataFrame(rows), budget=99)
+
+
 def test_an_edge_index_is_not_doubled():
     weights = torch.tensor(DENSE[DENSE > 0]).float()
     index, back = sparsify((INDEX, weights), budget=999).like_source()

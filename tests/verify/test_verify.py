@@ -152,6 +152,10 @@ def test_a_plot_is_drawn_once_however_many_papers_follow(add_paper, tmp_path, mo
     assert all(f'alt="Plot: {name}" src="data:image/svg+xml' in page for name in "abc")
 
 
+def test_an_empty_list_checks_no_paper():
+    assert verify([])["papers"] == []
+
+
 def test_bad_input_is_refused_before_anything_runs(add_paper, tmp_path):
     add_paper("coin")
     (page := tmp_path / "a.html").write_text("mine")

@@ -25,9 +25,10 @@ from thalweg._torch._private_torch import (
     keeps_graph,
     onednn_linear,
     plain_tensors,
+    sparse_indices,
+    sparse_values,
     storage_users,
     tree_leaves,
-    uncoalesced,
     version_of,
 )
 from thalweg._torch._private_transformers import (
@@ -101,9 +102,10 @@ __all__ = [
     "send",
     "sharded_modules",
     "sink_of",
+    "sparse_indices",
+    "sparse_values",
     "storage_users",
     "tree_leaves",
-    "uncoalesced",
     "unregister_sink",
     "version_of",
     "vocabulary_rows",

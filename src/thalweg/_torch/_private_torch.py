@@ -46,9 +46,14 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
 
-def uncoalesced(sparse: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a sparse matrix's row numbers and rows, without summing those that repeat."""
-    return sparse._indices()[0], sparse._values()
+def sparse_indices(sparse: Tensor) -> Tensor:
+    """Return a sparse tensor's indices, even if some repeat, which ``indices()`` refuses."""
+    return sparse._indices()
+
+
+def sparse_values(sparse: Tensor) -> Tensor:
+    """Return the values that belong to :func:`sparse_indices`."""
+    return sparse._values()
 
 
 def active_ddp() -> Any:

@@ -50,7 +50,7 @@ def command(
         return
     with running(resumes=False):
         show = None if as_json else _print_paper
-        result = verify(names, full=full, report=report, force=force, on_paper=show)
+        result = verify(names or None, full=full, report=report, force=force, on_paper=show)
     if as_json:
         print_json(result)
     if any(paper["error"] for paper in result["papers"]):

@@ -48,7 +48,7 @@ def support_of(model: Any) -> Support:
             # auxiliary loss can be too small to show in one.
             support = _probe(model, transform, plain=own_class(head) is nn.Linear and not balanced)
         if support is None:
-            return Support(tiled=own_class(head) is nn.Linear)
+            return Support(tiled=own_class(head) is nn.Linear and not balanced)
         _KNOWN[model] = (key, support)
         _warn(type(model).__name__, support)
     return _KNOWN[model][1]

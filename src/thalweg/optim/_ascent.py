@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from thalweg._torch import storage_users
+from thalweg._torch import sparse_indices, sparse_values, storage_users
 from thalweg.optim._norms import inner, total, total_norm
 from thalweg.optim._state import state_dtype
 
@@ -67,7 +67,7 @@ def ascend(
         # Zero times infinity is NaN. Checking the norm first avoids a sync only on a CPU.
         if not norm.is_cpu or not norm.isfinite():
             for grad in grads.values():
-                (grad._values() if grad.is_sparse else grad).nan_to_num_(0, 0, 0)
+                (sparse_values(grad) if grad.is_sparse else grad).nan_to_num_(0, 0, 0)
     for parameter, rho in radii.items():
         terms = [
             (grads.pop(parameter), rho * scale.to(parameter.device))
@@ -85,7 +85,7 @@ def _adaptive_norm(grads: Gradients) -> Tensor:
         if parameter.ndim < 2:
             return grad
         if grad.is_sparse:
-            parameter, grad = parameter[tuple(grad._indices())], grad._values()
+            parameter, grad = parameter[tuple(sparse_indices(grad))], sparse_values(grad)
         return parameter.to(state_dtype(parameter)).abs().add_(_FLOOR) * grad
 
     # The tensors are rescaled one at a time, so that no third copy of the gradient exists.
@@ -121,7 +121,7 @@ def _move_entries(
     """Perturb only the entries that the sparse gradients contain, in place."""
     first, *others = (grad.to(state_dtype(parameter)) * scale for grad, scale in terms)
     step = sum(others, first).coalesce()
-    places, values = tuple(step._indices()), step._values()
+    places, values = tuple(sparse_indices(step)), sparse_values(step)
     saved = parameter[places]
     if rescale:
         values = values * saved.to(values.dtype).abs().square_()

@@ -26,7 +26,8 @@ from thalweg._torch import (
     register_sink,
     sharded_modules,
     sink_of,
-    uncoalesced,
+    sparse_indices,
+    sparse_values,
     unregister_sink,
 )
 from thalweg.distributed import majority_vote
@@ -266,7 +267,7 @@ def _on_gradient(reference: "weakref.ref[HookedOptimizer]", parameter: Tensor) -
     if grad.is_sparse and (grad.sparse_dim(), grad.dense_dim()) == (1, 1):
         # In .grad, gradient clipping would fail on it, or rescale half of a tied gradient.
         parameter.grad = None
-        optimizer.defer(parameter, SparseRows(*uncoalesced(grad)))
+        optimizer.defer(parameter, SparseRows(sparse_indices(grad)[0], sparse_values(grad)))
     else:
         optimizer._gradient_ready(optimizer._indices[id(parameter)])
 

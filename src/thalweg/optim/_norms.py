@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from thalweg._torch import foreach_norm
+from thalweg._torch import foreach_norm, sparse_values
 from thalweg.optim._state import state_dtype
 
 
@@ -15,7 +15,7 @@ def total_norm(tensors: Iterable[Tensor]) -> Tensor:
     """Return the 2-norm of all entries together. The tensors may be sparse or sharded."""
     squares, kinds = [], defaultdict(list)
     for tensor in tensors:
-        tensor = tensor.coalesce()._values() if tensor.is_sparse else tensor
+        tensor = sparse_values(tensor.coalesce()) if tensor.is_sparse else tensor
         if _suits_blas(tensor):
             squares.append(inner(tensor, tensor))
         else:
@@ -31,7 +31,7 @@ def inner(first: Tensor, second: Tensor) -> Tensor:
     if _suits_blas(first) and _suits_blas(second):
         return torch.dot(first.view(-1), second.view(-1))
     product = first.to(state_dtype(first)).conj() * second
-    return (product._values() if product.is_sparse else product).sum().real
+    return (sparse_values(product) if product.is_sparse else product).sum().real
 
 
 def total(scalars: list[Tensor]) -> Tensor:

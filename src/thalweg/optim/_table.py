@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from thalweg._torch import plain_tensors
+from thalweg._torch import plain_tensors, sparse_indices, sparse_values
 from thalweg.optim._lazy_parameter import mark, unmark
 from thalweg.optim._rounding import round_rows, stochastic_round_
 from thalweg.optim._row_rule import (
@@ -199,7 +199,7 @@ class Table:
 def _entries(grad: Tensor) -> tuple[Tensor, Tensor]:
     """Return a sparse gradient as row numbers, which may repeat, and their values."""
     if grad.is_sparse and grad.sparse_dim() == 1 and grad.ndim > 1:
-        return grad._indices()[0], grad._values().contiguous()
+        return sparse_indices(grad)[0], sparse_values(grad).contiguous()
     rows = as_rows(grad.to_dense())
     return torch.arange(len(rows), device=rows.device), rows.contiguous()
 
@@ -207,7 +207,7 @@ def _entries(grad: Tensor) -> tuple[Tensor, Tensor]:
 def _summed(ids: Tensor, values: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor]:
     """Return the touched rows, once each, and their summed gradient."""
     whole = torch.sparse_coo_tensor(ids[None], values, shape, check_invariants=False).coalesce()
-    ids, grad = whole._indices()[0], whole._values()
+    ids, grad = sparse_indices(whole)[0], sparse_values(whole)
     touched = touched_rows(grad)
     # Coalescing has just synchronised with the device, so this sync costs little.
     return (ids, grad) if touched.all() else (ids[touched], grad[touched])

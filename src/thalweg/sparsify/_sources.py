@@ -130,6 +130,11 @@ def _from_frame(frame: Any, weight: str | None) -> InMemory:
     pandas = sys.modules["pandas"]
     if frame.index.equals(frame.columns):
         nodes = frame.index
+        if len(nodes) in (2, 3) and isinstance(nodes, pandas.RangeIndex):
+            raise InputError(
+                f"A frame of {len(nodes)} by {len(nodes)} with default labels may be an edge list "
+                "or an adjacency matrix. Name its columns source and target, or pass to_numpy()."
+            )
         restore = functools.partial(pandas.DataFrame, index=nodes, columns=nodes)
         read = _from_dense(frame.to_numpy(), lambda result: restore(result.toarray()))
         return InMemory(nodes.tolist(), read.batch, read.restore)

@@ -40,7 +40,11 @@ def verify(
         ValueError: If a name is unknown, or the report cannot be written where asked.
     """
     titles = list_papers()
-    wanted = [names] if isinstance(names, str) else list(dict.fromkeys(names or titles))
+    wanted = (
+        [names]
+        if isinstance(names, str)
+        else list(dict.fromkeys(titles if names is None else names))
+    )
     for name in wanted:
         check_choice("NAME", name, titles)
     page = None if report is None else check_target(Path(report).expanduser(), force=force)

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from thalweg._checks import import_extra
-from thalweg._io import kind_of, storage_errors
-from thalweg._io import without_nulls as without_nulls
+from thalweg._io import kind_of, storage_errors, without_nulls
 from thalweg.errors import InputError
 from thalweg.finetune._data._files import split_of
 from thalweg.finetune._data._given import InMemory

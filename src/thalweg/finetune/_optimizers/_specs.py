@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from thalweg._torch import find_layers
 from thalweg.finetune._config import DEFAULT_OPTIMIZER, FinetuneConfig
 from thalweg.finetune._model._lora import add_adapters, import_peft, merge_adapters
 from thalweg.finetune._notices import Notices
@@ -91,9 +90,11 @@ def _trainable_by_adamw(model: Any, config: FinetuneConfig) -> RoundedAdamW:
 
 
 def _adamw(model: Any, config: FinetuneConfig, version: int) -> Attached:
-    if not config.embeddings and (layers := find_layers(model)) is not None:
-        model.requires_grad_(False)
-        layers.requires_grad_(True)
+    trained = {
+        name for block in split_blocks(model, embeddings=config.embeddings) for name in block
+    }
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in trained)
     return Attached(_trainable_by_adamw(model, config))
 
 
