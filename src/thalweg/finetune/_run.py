@@ -49,6 +49,7 @@ from thalweg.finetune._strategies._distributed import (
 from thalweg.finetune._train._chat import replay_rows
 from thalweg.finetune._train._evaluation import Evaluator
 from thalweg.finetune._train._preference import score_reference
+from thalweg.finetune._train._rate_boost import RateBooster, plan_boost
 from thalweg.finetune._train._rate_search import find_rate, plan_search
 from thalweg.finetune._train._trainer import Callback, Trainer, guess_steps
 from thalweg.finetune._train._validation import Validator, plan_validation, spread
@@ -219,6 +220,7 @@ class _Run:
             replay=list(map(np.array, plan.get("replay", []))),
         )
         strategy.start(recipe, fresh=not resuming)
+        booster = RateBooster(strategy, plan["lr_boost"]) if plan.get("lr_boost") else None
         state = strategy.restore(folder.state) if resuming else TrainerState()
         resumed_from = state.step if resuming else None
         state.notices = self.notify.carry_on(state.notices)
@@ -236,9 +238,8 @@ class _Run:
                 1, held.enter_context(tracking(recipe.config, plan, state.step, self.notify))
             )
         validator = self._validator(plan, recipe, data, strategy, state)
-        trainer = Trainer(
-            strategy, recipe, plan["steps"], state, dist, folder, callbacks, self.began, validator
-        )
+        run = (strategy, recipe, plan["steps"], state, dist, folder, callbacks, self.began)
+        trainer = Trainer(*run, validator, booster)
         trainer.train()
         return self._finish(plan, trainer, data) | {"resumed_from": resumed_from}
 
@@ -343,6 +344,7 @@ class _Run:
         def complete_plan() -> Plan:
             rest["settled"] = recipe.complete(strategy.model, steps, self.notify)
             rest["lr_search"] = plan_search(recipe, steps, strategy.model)
+            rest["lr_boost"] = plan_boost(recipe, steps, strategy.model)
             self.folder.adopt_draft(plan | rest)
             return rest
 

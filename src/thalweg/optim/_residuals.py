@@ -56,3 +56,9 @@ def keep_residuals(optimizer: Any) -> list[Tensor]:
                 values = parameter.new_zeros(parameter.numel(), dtype=torch.int8)
                 optimizer._residuals[parameter] = Residual(values, parameter.storage_offset())
     return [residual.values for residual in optimizer._residuals.values()]
+
+
+def exact_weights(optimizer: Any, parameter: Tensor, view: Tensor) -> Tensor:
+    """Return a view of a parameter in float32, with any residuals that the optimizer keeps."""
+    residual = optimizer._residuals.get(parameter)
+    return view.float() if residual is None else residual.exact(view)

@@ -2,7 +2,7 @@
 
 from thalweg.optim._blocks import Schedule, split_blocks
 from thalweg.optim._memory import device_update_bytes
-from thalweg.optim._residuals import Residual, keep_residuals
+from thalweg.optim._residuals import Residual, exact_weights, keep_residuals
 from thalweg.optim._rounding import stochastic_round_
 from thalweg.optim._spectral_rule import RANK
 from thalweg.optim._update import row_chunks
@@ -12,6 +12,7 @@ __all__ = [
     "Residual",
     "Schedule",
     "device_update_bytes",
+    "exact_weights",
     "keep_residuals",
     "row_chunks",
     "split_blocks",

@@ -66,6 +66,8 @@ class OptimizerSpec:
             it was found.
         rate_for_pairs: The same for preference data.
         rate_width: Above this hidden size, those learning rates fall in inverse proportion to it.
+        boosts: Whether the automatic learning rate rises while its steps line up. With momentum,
+            they always do.
         moves_weights: Whether it updates the model's own weights, and not float32 adapters.
         strategies: The strategies that it can train under.
         require: Raises if a package that it needs is missing.
@@ -83,6 +85,7 @@ class OptimizerSpec:
     rate: tuple[float, int]
     rate_for_pairs: tuple[float, int]
     rate_width: float = math.inf
+    boosts: bool = False
     moves_weights: bool = True
     strategies: tuple[str, ...] = ("resident",)
     require: Callable[[], Any] = _nothing

@@ -138,6 +138,7 @@ SPECS = {
         rate=(1.5e-3, 100),
         rate_for_pairs=(1.6e-3, 16),
         rate_width=768,
+        boosts=True,
         strategies=("resident", "streamed", "sharded"),
     ),
     "layerwise": OptimizerSpec(

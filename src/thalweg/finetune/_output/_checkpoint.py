@@ -40,6 +40,7 @@ class TrainerState:
     train_seconds: float = 0.0
     seconds: float = 0.0
     peak_memory_bytes: int = 0
+    lr_boost: float = 1.0
     notices: list[str] = field(default_factory=list)
     # The lines of eval.jsonl.
     validations: list[dict[str, Any]] = field(default_factory=list)

@@ -65,6 +65,7 @@ def build_record(
             "samples": [case | {"before": old, "after": new} for case, old, new in answers],
             "chat": compare_answers(before.get("chat", []), after["chat"]),
             "lr_search": plan.get("lr_search"),
+            "lr_boost": state.lr_boost,
             "validations": state.validations,
             "identity": plan["identity"],
         }

@@ -24,6 +24,7 @@ from thalweg.preference.internal import describe_counts
 _MOST_POINTS = 400
 _SHOWN = ["model", "data", "optimizer", "lr", "batch_size", "seesaw", "plan", "max_length"]
 _SHOWN += ["dtype", "device", "memory", "seed"]
+_NOTABLE_BOOST = 1.05
 _ESTIMATED = (
     "It was estimated from the size of the weights and the length of the run. Trial runs are left "
     "out for preference pairs, and where the run is too short to justify their cost."
@@ -112,16 +113,21 @@ def _curves(record: dict[str, Any], metrics: list[dict[str, Any]]) -> list[Block
 
 
 def _learning_rate(record: dict[str, Any]) -> list[Block]:
-    search, rate = record["lr_search"], record["settings"]["lr"]
+    search, rate, boost = record["lr_search"], record["settings"]["lr"], record["lr_boost"]
+    raised = (
+        f" The early steps kept pointing the same way, so it was raised to {rate * boost:.2g}."
+        if boost > _NOTABLE_BOOST
+        else ""
+    )
     if search is None:
         given = record["identity"]["lr"] is not None
         how = "It was given with --lr." if given else _ESTIMATED
-        return [Paragraph(f"The peak was {rate:g}. {how}")]
+        return [Paragraph(f"The peak was set to {rate:g}. {how}{raised}")]
     tried = sorted((t["lr"], t["loss"]) for t in search["trials"] if t["loss"] is not None)
     text = (
         f"{len(search['trials'])} trial runs of {search['steps']:,} steps each began from the "
         f"source weights. Their loss was lowest near {search['best']:g}, and since a longer run "
-        f"needs a lower learning rate, this one peaked at {rate:g}."
+        f"needs a lower learning rate, its peak was set to {rate:g}.{raised}"
     )
     curve = Series("trials", [lr for lr, _ in tried], [loss for _, loss in tried], "joined")
     return [Paragraph(text), Lines("Loss after a trial run", "learning rate", [curve], log_x=True)]

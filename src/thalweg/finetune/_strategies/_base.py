@@ -41,6 +41,9 @@ class Strategy(Protocol):
     def train_step(self, step: int, rows: list[Any], lr: float) -> StepResult:
         """Train on a batch of rows or pairs, of which this process takes its share."""
 
+    def sample_weights(self) -> np.ndarray:
+        """Return the same few weights of every layer's matrices each time, on every process."""
+
     def score(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Return each row's log-probability of its trained tokens."""
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import gc
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from thalweg._torch import Shard, find_layers, local
 from thalweg.errors import TrainingError
 from thalweg.finetune._data._batches import collate
 from thalweg.finetune._model._instant import compress, report_audit
@@ -32,7 +34,7 @@ from thalweg.finetune._strategies._heap import Heap
 from thalweg.finetune._train._objectives import Objective
 from thalweg.lm import causal_lm_logps, float32_compute
 from thalweg.lowrank import Instant
-from thalweg.optim.internal import keep_residuals, row_chunks, stochastic_round_
+from thalweg.optim.internal import exact_weights, keep_residuals, row_chunks, stochastic_round_
 
 _CLIP_NORM = 1.0
 # Small gradients underflow in float16. Every optimizer here is invariant to a constant loss scale.
@@ -40,6 +42,7 @@ _FLOAT16_LOSS_SCALE = 128.0
 # The process can grow by this much between two checks of the heap.
 _HEAP_MARGIN = 48 * 2**20
 _POSITIONS_AT_ONCE = 32
+_SAMPLED_WEIGHTS = 2**19
 
 
 class Resident:
@@ -116,6 +119,22 @@ class Resident:
         # tensors.
         value = optimizer._read(loss) if self._spec.in_backward else float(loss)  # type: ignore[attr-defined]
         return StepResult(value, self._skipped() - skipped)
+
+    def sample_weights(self) -> np.ndarray:
+        """Return the same few weights of every layer's matrices each time, on every process."""
+        weights, parts, shard = self._weights(), [], Shard()
+        inside = {id(p) for p in (find_layers(self._module) or self._module).parameters()}
+        named = self._module.named_parameters()
+        matrices = {n: p for n, p in named if n in weights and id(p) in inside and p.ndim > 1}
+        for name, matrix in matrices.items():
+            # A matrix's first rows lie together in a file, and mostly in one shard.
+            count = min(matrix.numel(), _SAMPLED_WEIGHTS // len(matrices))
+            shard = Shard.of(name, matrix)
+            first = min(count, shard.start * math.prod(matrix.shape[1:]))
+            mine = local(weights[name]).flatten()[: count - first]
+            mine = exact_weights(self._optimizer, matrix, mine)
+            parts.append(torch.nn.functional.pad(mine, (first, count - first - len(mine))))
+        return shard.sum_(torch.cat(parts)).cpu().numpy()
 
     def score(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Return each row's log-probability of its trained tokens."""

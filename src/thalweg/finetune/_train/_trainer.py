@@ -18,6 +18,7 @@ from thalweg.finetune._planner._hardware import peak_memory
 from thalweg.finetune._planner._recipe import Recipe
 from thalweg.finetune._strategies._base import Strategy
 from thalweg.finetune._strategies._distributed import DistContext
+from thalweg.finetune._train._rate_boost import RateBooster
 from thalweg.finetune._train._signals import Interrupted, deferred_signals
 from thalweg.finetune._train._validation import Validator
 
@@ -61,6 +62,7 @@ class Trainer:
         callbacks: Each is called with every step's metrics.
         began: When this process started or resumed the run, on the monotonic clock.
         validator: Runs periodic validation, and may stop the run early.
+        booster: Adapts the automatic learning rate early in the run.
     """
 
     strategy: Strategy
@@ -72,6 +74,7 @@ class Trainer:
     callbacks: Sequence[Callback]
     began: float
     validator: Validator | None = None
+    booster: RateBooster | None = None
 
     def __post_init__(self) -> None:
         self._config, self._batches = self.recipe.config, self.recipe.batches()
@@ -117,10 +120,14 @@ class Trainer:
     def _train_step(self) -> None:
         started, state = time.monotonic(), self.state
         rows = self._batches[state.step] + self.recipe.replayed(state.step)
-        lr = (self._config.lr or 0.0) * self._rate_factor()
+        lr = (self._config.lr or 0.0) * state.lr_boost * self._rate_factor()
+        if self.booster is not None:
+            self.booster.before_step(state.step)
         result = self.strategy.train_step(state.step, rows, lr)
         elapsed = time.monotonic() - started if self.dist.is_main else 0.0
         loss, seconds = self.dist.all_reduce_sum(result.loss, elapsed)
+        if self.booster is not None:
+            state.lr_boost = self.booster.after_step(state.step, lr, loss, state.lr_boost)
         finite, tokens = math.isfinite(loss), sum(map(len, rows))
         skipped = not finite or result.skipped_tensors > 0
         state.step += 1
