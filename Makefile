@@ -3,6 +3,9 @@ BIN := .venv/bin
 # Compiling every installed module takes half of the set-up, and few of them are ever imported.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 OLDEST := .venv/oldest/bin/python -m pip install --quiet --no-compile -c .venv/oldest/pins.txt
+QUICK := _io _report api batching completion equivariant formats minmax multiloss neighbors \
+	preference probes test_private.py lm/test_loss.py optim/test_spectral.py \
+	finetune/test_data.py finetune/test_templates.py finetune/test_export.py cli/test_finetune.py
 unexport PYTHONDONTWRITEBYTECODE
 
 ifneq ($(wildcard ../shared/data),)
@@ -10,10 +13,17 @@ export THALWEG_DATA ?= $(abspath ../shared/data)
 endif
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo quick test test-oldest test-device lint docs figures peers package
+.PHONY: demo quick quick-tests test test-oldest test-device lint docs figures peers package
 
 demo: .venv/.product
 	$(BIN)/thalweg finetune HuggingFaceTB/SmolLM2-135M-Instruct --demo --out runs/demo --force
+
+# The linters run on one core, and the fast tests on the other.
+quick: .venv/.development
+	$(MAKE) --jobs 2 --output-sync lint quick-tests
+
+quick-tests: .venv/.development
+	$(BIN)/pytest --quiet $(addprefix tests/,$(QUICK))
 
 test: lint
 	$(BIN)/pytest --numprocesses 2

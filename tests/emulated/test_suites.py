@@ -1,5 +1,6 @@
 """The main job and the contract suites on the emulated device."""
 
+import functools
 import os
 import signal
 import unittest.mock
@@ -13,7 +14,7 @@ from tests.finetune.test_preference import PAIRS
 from thalweg.finetune import finetune
 from thalweg.finetune._config import OPTIMIZERS
 from thalweg.finetune._planner import _placement
-from thalweg.finetune._train import _evaluation
+from thalweg.finetune._train import _evaluation, _rate_boost
 from thalweg.optim import AdamAR
 from thalweg.probes import CollapseProbe
 
@@ -55,15 +56,19 @@ def main_job(folder):
         if step["step"] == 2:
             signal.raise_signal(signal.SIGINT)
 
-    assert not run("short", "bfloat16", rows)["residuals"]
+    # The emulated device does not say how much memory it has.
+    long = functools.partial(run, dtype="bfloat16", data=rows, memory="4GB")
+    assert not long("short")["residuals"]
     _placement._LONG_RUN = 3
     with pytest.raises(KeyboardInterrupt):
-        run("resumed", "bfloat16", rows, on_step=stop)
-    resumed = run("resumed", "bfloat16", rows)
+        long("resumed", on_step=stop)
+    resumed = long("resumed")
     assert resumed["resumed_from"] == 2 and resumed["residuals"]
+    _rate_boost._LEAST_STEPS = 7
+    assert long("boosted", lr=None, max_steps=7)["lr_boost"] > 1
     waits = []
     with device.watch() as seen:
-        run("unbroken", "bfloat16", rows, on_step=lambda _: waits.append(seen.waits.copy()))
+        long("unbroken", on_step=lambda _: waits.append(seen.waits.copy()))
     assert not tiny.moved(*(tiny.saved_weights(folder / n) for n in ("resumed", "unbroken")))
     return waits[1] - waits[0]
 

@@ -145,6 +145,8 @@ def serving(monkeypatch, cache):
     for name, value in (ours | {"HF_HUB_DISABLE_XET": True, "HF_HUB_OFFLINE": False}).items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
     monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
+    # transformers keeps its client, with the address that was set when it was made.
+    monkeypatch.setattr("transformers.utils.hub._hf_api", None)
     theirs = {"HF_ENDPOINT": server.url, "HF_DATASETS_CACHE": cache, "USE_PARQUET_EXPORT": False}
     for name, value in (theirs | {"HF_UPDATE_DOWNLOAD_COUNTS": False}).items():
         monkeypatch.setattr(datasets.config, name, value)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from thalweg.finetune import finetune
@@ -25,6 +26,8 @@ def holding_a_share(train_step):
         weights = list(self._module.parameters())
         held = sum(weight.to_local().numel() for weight in weights)
         assert held <= 1.1 * sum(weight.numel() for weight in weights) / dist.get_world_size()
+        whole = [w.full_tensor() for w in self._module.model.layers.parameters() if w.ndim > 1]
+        assert self.sample_weights().tolist() == torch.cat([w.flatten() for w in whole]).tolist()
         assert dist.get_rank() == 0 or all(weight.is_meta for weight in self.model.parameters())
         return result
 

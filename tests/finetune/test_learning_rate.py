@@ -13,7 +13,8 @@ from tests.finetune.test_resume import interrupted
 from thalweg.finetune import finetune
 from thalweg.finetune._config import OPTIMIZERS
 from thalweg.finetune._optimizers._rates import rate_factor
-from thalweg.finetune._train import _rate_search
+from thalweg.finetune._train import _rate_boost, _rate_search
+from thalweg.finetune._train._rate_boost import alignment
 from thalweg.finetune._train._rate_search import best_rate, next_rate
 
 pytestmark = pytest.mark.whole
@@ -72,6 +73,56 @@ def test_a_stopped_search_does_not_repeat_its_trials(
         finetune(llama, rows_file, out=tmp_path / "b", **STEPS)["lr_search"] == whole["lr_search"]
     )
     assert len(calls) == len(whole["lr_search"]["trials"]) + 1
+    assert not tiny.moved(*(tiny.saved_weights(tmp_path / name) for name in "ab"))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_alignment_is_zero_for_a_random_walk_and_grows_with_a_drift(seed):
+    generator, lr = np.random.default_rng(seed), 0.01
+    noise, drift = generator.standard_normal((11, 2**17)), generator.standard_normal(2**17)
+    for share in (0.0, 0.02):
+        steps = lr * (math.sqrt(1 - share) * noise + math.sqrt(share) * drift)
+        assert alignment(steps[10], steps[:10].sum(0), lr) == pytest.approx(20 * share, abs=0.07)
+    rounded = steps + lr * generator.standard_normal(steps.shape)
+    assert alignment(rounded[10], rounded[:10].sum(0), lr) == pytest.approx(0.4, abs=0.15)
+    assert alignment(0 * drift, drift, lr) == 0
+
+
+@pytest.fixture
+def no_trials(monkeypatch, quick_runs):
+    monkeypatch.setattr(_rate_search, "_CHEAP_STEPS", 0)
+
+
+BOOSTED = {"max_steps": 30, "batch_size": 2, "samples": 0}
+
+
+def test_a_first_guess_that_is_too_low_is_raised(llama, rows_file, tmp_path, no_trials):
+    found = finetune(llama, rows_file, out=tmp_path / "auto", **BOOSTED)
+    first, boost = found["settings"]["lr"], found["lr_boost"]
+    fixed = finetune(llama, rows_file, out=tmp_path / "fixed", lr=first, **BOOSTED)
+    assert boost > 8 and fixed["lr_boost"] == 1
+    assert found["eval_loss_after"] < fixed["eval_loss_after"] - 0.5
+    raised, plain = ([s["lr"] for s in processes.metrics(tmp_path / n)] for n in ("auto", "fixed"))
+    assert np.divide(raised, plain)[9:] == pytest.approx(boost)
+    assert f"raised to {first * boost:.2g}" in (tmp_path / "auto/report.html").read_text()
+
+
+def test_a_task_that_is_nearly_learned_is_not_boosted(
+    llama, rows_file, tmp_path, no_trials, monkeypatch
+):
+    monkeypatch.setattr(_rate_boost, "_LEAST_LOSS", 100)
+    assert finetune(llama, rows_file, out=tmp_path / "out", **BOOSTED)["lr_boost"] == 1
+
+
+@pytest.mark.parametrize("strategy", ["resident", "streamed"])
+def test_a_boost_resumes_exactly(llama, rows_file, tmp_path, no_trials, monkeypatch, strategy):
+    # Without this, every step would rise by the most that is allowed, whatever it measured.
+    monkeypatch.setattr(_rate_boost, "_GAIN", 10)
+    whole = finetune(llama, rows_file, out=tmp_path / "a", **BOOSTED)
+    out = interrupted(llama, rows_file, tmp_path / "b", **BOOSTED)
+    resumed = finetune(llama, rows_file, out=out, strategy=strategy, **BOOSTED)
+    assert 0 < resumed["resumed_from"] < 9
+    assert 1.05 < resumed["lr_boost"] == whole["lr_boost"] < 4
     assert not tiny.moved(*(tiny.saved_weights(tmp_path / name) for name in "ab"))
 
 

@@ -26,7 +26,7 @@ def check(monkeypatch):
 def test_the_ramp_holds_and_is_shown_beside_its_control(check):
     entry, verdicts = check()
     assert verdicts[:2] == ["holds"] * 2 and "Python's documentation" in entry["scale"]
-    assert verdicts[4] == "holds"
+    assert verdicts[4:] == ["holds", "not shown"]
     steps = {name: arm["means"]["steps"] for name, arm in entry["figures"]["arms"].items()}
     assert steps[paper.OURS] == steps[paper.CONTROL] < 0.65 * steps[paper.BASE]
 

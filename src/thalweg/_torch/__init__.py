@@ -46,7 +46,6 @@ from thalweg._torch._protocols import (
     sink_of,
     unregister_sink,
 )
-from thalweg._torch._ranks import launched, place_in, place_or_alone
 from thalweg._torch._sharding import Shard, is_sharded, local, own_class, sharded_modules
 from thalweg._torch._voting import NO_DDP, bare_if_voting, refuse_voting_under
 
@@ -87,13 +86,10 @@ __all__ = [
     "is_replica",
     "is_sharded",
     "keeps_graph",
-    "launched",
     "local",
     "mark_scheduler_as_own",
     "onednn_linear",
     "own_class",
-    "place_in",
-    "place_or_alone",
     "placeholder",
     "plain_tensors",
     "refuse_voting_under",

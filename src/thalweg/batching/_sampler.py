@@ -7,7 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from thalweg._checks import check_integer
-from thalweg._torch import launched, place_in
+from thalweg._ranks import launched, place_in
 from thalweg.batching._plan import Plan, check_plan, samples_seen
 from thalweg.batching._shuffle import shuffled
 from thalweg.errors import InputError

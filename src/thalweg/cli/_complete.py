@@ -46,7 +46,7 @@ def command(
     Example:
       thalweg complete survey.csv filled.csv --id-column respondent
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    from thalweg._io import Reading
+    from thalweg._io.arrays import Reading
     from thalweg.completion.internal import complete_file
 
     texts, gaps = tuple(text_column or ()), tuple(missing or ())

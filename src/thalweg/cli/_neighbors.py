@@ -62,7 +62,7 @@ def command(
     Example:
       thalweg neighbors spectra.csv neighbors.csv --id-column sample -k 10
     """  # noqa: D301 (click keeps the lines after a backspace character as they are)
-    from thalweg._io import Reading
+    from thalweg._io.arrays import Reading
     from thalweg.neighbors.internal import search_file
 
     given = {"n_neighbors": k, "rank": rank, "noise": noise, "method": method, "random_state": seed}

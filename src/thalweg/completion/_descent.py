@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import check_memory
+from thalweg._io.arrays import check_memory
 from thalweg.completion._entries import Entries
 from thalweg.completion._model import NEGLIGIBLE, Model, Solution
 from thalweg.errors import InputError

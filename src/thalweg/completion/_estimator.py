@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from thalweg._checks import check_choice, check_integer, check_number
 from thalweg._estimators import VersionedEstimator, draw_seed
-from thalweg._io import check_memory
+from thalweg._io.arrays import check_memory
 from thalweg.completion._als import Problem
 from thalweg.completion._categories import filled_frame, frame_categories, frame_values
 from thalweg.completion._descent import check_factors, descend, draw_factors, extended

@@ -11,22 +11,24 @@ import numpy as np
 
 from thalweg._io import (
     Edit,
-    Grid,
-    NpyFile,
-    Reading,
     Source,
     any_number,
     atomic_write,
     body,
-    check_memory,
-    check_no_columns,
     check_target,
     column_name,
     is_identifier,
+    splice,
+)
+from thalweg._io.arrays import (
+    Grid,
+    NpyFile,
+    Reading,
+    check_memory,
+    check_no_columns,
     is_npy,
     listed,
     read_grid,
-    splice,
 )
 from thalweg.completion._categories import find_categories, to_codes
 from thalweg.completion._estimator import DeepMatrixImputer

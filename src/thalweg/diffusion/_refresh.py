@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from thalweg._torch import place_or_alone
+from thalweg._ranks import place_or_alone
 from thalweg.diffusion._ascent import Ascent
 from thalweg.diffusion._items import on_device, sample_of
 from thalweg.diffusion._model import evaluating, first_weight, without_ddp

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thalweg._torch import place_or_alone
+from thalweg._ranks import place_or_alone
 from thalweg.errors import TrainingError
 
 HEADER_BYTES = 8

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from thalweg._torch import place_or_alone
+from thalweg._ranks import place_or_alone
 
 # Multiplying eight bytes of 0 or 1 by this moves byte i's bit to bit 56 + i, without carries.
 _GATHER_BITS = 0x0102040810204080

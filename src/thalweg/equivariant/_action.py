@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from thalweg._checks import check_integer
-from thalweg._io import check_memory
+from thalweg._io.arrays import check_memory
 from thalweg.equivariant._labels import orbits_of
 from thalweg.errors import InputError
 

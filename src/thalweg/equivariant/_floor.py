@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
-from thalweg._io import check_memory
+from thalweg._io.arrays import check_memory
 from thalweg.equivariant._colours import means
 from thalweg.equivariant._labels import distinct, first_places
 from thalweg.equivariant._table import Table

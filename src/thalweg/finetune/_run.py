@@ -207,7 +207,12 @@ class _Run:
         if plan["version"] == 1 and spec_of(config).takes_signs:
             config = dataclasses.replace(config, reduce="vote")
         data = load_prepared(place, plan["data"])
-        recipe, placement = resolve(config, self.info, data, self._hardware())
+        hardware = self._hardware()
+        try:
+            recipe, placement = resolve(config, self.info, data, hardware)
+        finally:
+            # After a refusal rank 0 deletes the draft, which the others may still be reading.
+            dist.all_reduce_sum(0)
         strategy = self._build(plan, placement, data, place, held)
         if not resuming:
             self._begin(plan, recipe, data, strategy)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from thalweg._checks import check_integer
-from thalweg._torch import place_or_alone
+from thalweg._ranks import place_or_alone
 from thalweg.errors import InputError
 from thalweg.multiloss._harmonic import aggregate
 

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from thalweg._checks import check_choice, check_integer, check_number
 from thalweg._estimators import VersionedEstimator, draw_seed
-from thalweg._io import check_memory
+from thalweg._io.arrays import check_memory
 from thalweg.errors import InputError
 from thalweg.neighbors._diagnosis import Diagnosis, Posterior
 from thalweg.neighbors._model import choose_subspace, encode, split

@@ -12,19 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from thalweg._io import (
-    NpyFile,
-    Reading,
-    Source,
-    check_no_columns,
-    check_target,
-    column_name,
-    compressed_write,
-    escape_formula,
-    is_npy,
-    listed,
-    read_grid,
-)
+from thalweg._io import Source, check_target, column_name, compressed_write, escape_formula
+from thalweg._io.arrays import NpyFile, Reading, check_no_columns, is_npy, listed, read_grid
 from thalweg.errors import InputError
 from thalweg.neighbors._estimator import DenoisedNeighbors
 from thalweg.neighbors._rows import NotFiniteError

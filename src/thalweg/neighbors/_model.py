@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from thalweg._io import allocate
+from thalweg._io.arrays import allocate
 from thalweg.errors import InputError
 from thalweg.neighbors._rows import Rows
 from thalweg.neighbors._spectrum import Spikes, is_noise_floor, noise_and_rank, threshold

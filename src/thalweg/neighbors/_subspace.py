@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from thalweg._io import check_memory
+from thalweg._io.arrays import check_memory
 from thalweg.errors import InputError
 from thalweg.neighbors._rows import Rows, check_finite
 

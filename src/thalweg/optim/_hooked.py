@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from thalweg._checks import check_choice, check_integer, check_number
+from thalweg._ranks import place_or_alone
 from thalweg._torch import (
     NO_DDP,
     DeferredGradient,
@@ -21,7 +22,6 @@ from thalweg._torch import (
     active_ddp,
     is_sharded,
     local,
-    place_or_alone,
     refuse_voting_under,
     register_sink,
     sharded_modules,

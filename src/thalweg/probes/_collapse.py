@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from thalweg._checks import check_integer, check_version
-from thalweg._torch import place_in, place_or_alone
+from thalweg._ranks import place_in, place_or_alone
 from thalweg.errors import InputError
 from thalweg.probes import _chance
 from thalweg.probes import _collapse_metrics as metrics

@@ -12,7 +12,8 @@ import numpy as np
 from scipy import sparse
 
 from thalweg._checks import check_integer, check_number
-from thalweg._io import Source, check_memory, check_target, compressed_write
+from thalweg._io import Source, check_target, compressed_write
+from thalweg._io.arrays import check_memory
 from thalweg.errors import InputError
 from thalweg.sparsify._files import _open as files
 from thalweg.sparsify._files._format import GraphFile, Options

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from thalweg._torch import launched
+from thalweg._ranks import launched
 from thalweg.errors import ThalwegError
 
 T = TypeVar("T")

@@ -173,7 +173,7 @@ class Resident:
         """Free the optimizer, and leave the weights as the result will hold them."""
         self._optimizer.state.clear()
         for residual in self._residuals:
-            residual.untyped_storage().resize_(0)
+            residual.data = residual.new_empty(0)
         if self._instant is not None:
             self._instant.remove()
         self._attached.finish()

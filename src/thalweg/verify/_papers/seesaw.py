@@ -91,9 +91,12 @@ def _same_risk(figures: dict[str, Any], run: str = "exact") -> tuple[bool, str]:
 
 
 def _same_normalised_risk(figures: dict[str, Any]) -> tuple[bool, str]:
-    holds, measured = _same_risk(figures, "normalised")
-    other_holds, other = _same_risk(figures, "normalised, linear rule")
-    return holds and not other_holds, f"{measured} With SGD's linear rule: {other}"
+    return _same_risk(figures, "normalised")
+
+
+def _linear_rule_fails(figures: dict[str, Any]) -> tuple[bool, str]:
+    holds, measured = _same_risk(figures, "normalised, linear rule")
+    return not holds, measured
 
 
 def _gap(figures: dict[str, Any], other: str) -> tuple[float, float, str]:
@@ -163,10 +166,16 @@ PAPER = Paper(
             _less_time,
         ),
         Claim(
-            "Normalised SGD, the paper's stand-in for Adam, needs the square-root rule.",
+            "The square-root rule does the same for normalised SGD, the paper's stand-in for Adam.",
             "The same risk while the gradient's noise outweighs its mean.",
-            "The test of SGD's claim is met with the square-root rule, and not the linear one.",
+            f"At least {FEWER:.0%} fewer steps, with the exact risk at most {RISK:.0%} higher.",
             _same_normalised_risk,
+        ),
+        Claim(
+            "Normalised SGD would not do as well with SGD's linear rule.",
+            "Implied: the two optimizers have different rules.",
+            "The linear rule fails the test that the square-root rule meets.",
+            _linear_rule_fails,
         ),
     ],
 )
