@@ -34,7 +34,7 @@ Final = Annotated[float, option("The final learning rate, as a fraction of the p
 
 @app.callback()
 def _plan() -> None:
-    """Return each tensor's dtype. ``asked`` replaces the main one; wider tensors keep theirs.
+    """Plan how the batch grows over a run.
 
     Example: thalweg plan seesaw --schedule cosine --batch-size 256 --total-samples 1000000
     """
