@@ -104,3 +104,15 @@ def _runs(row: dict) -> list[float]:
 
 def _rounds(name: str) -> float:
     return median(_runs(load("fedexprox", "rounds").named()[name]))
+
+
+def sampled() -> str:
+    """The late rounds' accuracy with a part of the clients."""
+    saved, rows = load("fedexprox", "sampled"), {}
+    for run in saved["rows"]:
+        rows.setdefault(run[""], {"": run[""]})[run["data"]] = run["accuracy"]
+    setting = (
+        "Each round has 3 of 10 clients. A cell is the mean accuracy of rounds 101 to 150: its "
+        "median and range over the seeds."
+    )
+    return block(saved.caption(setting, "flwr"), table(rows.values()))

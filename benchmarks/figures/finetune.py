@@ -17,9 +17,16 @@ ARMS = {
     "trl8": "LoRA in TRL, rank 8",
 }
 _PAIRS = {
+    "maths": "SmolLM2-135M, GSM8K (calibration)",
+    "prose-135m": "SmolLM2-135M, prose (calibration)",
+    "prose": "distilgpt2, prose (calibration)",
+    "small-maths": "the small model, GSM8K (calibration)",
     "extraction": "SmolLM2-135M, 60 rows of extraction",
-    "small-maths": "the small model, GSM8K",
+    "chats": "SmolLM2-360M, chats",
+    "small-prose-short": "the small model, prose",
+    "small-prose": "the small model, prose",
 }
+_WEIGHTS = {"float32": "float32", "bfloat16": "bf16", "residuals": "bf16 with 8-bit residuals"}
 _TUNED = ("spectral", "layerwise", "adamw", "lora64", "lora8")
 
 
@@ -112,21 +119,50 @@ def long_run() -> str:
     return block(parts["spectral"].caption(beside=[parts["adamw"]]), table(rows))
 
 
+def bf16() -> str:
+    """A long run's held-out loss, by how its weights are held."""
+    parts = {title: load("finetune_bf16", name) for name, title in _WEIGHTS.items()}
+    first, *others = parts.values()
+    (exact,) = first["rows"]
+    rows = [
+        {"weights": title, "held-out loss": f"{row['after']:.4f}"}
+        | {"above float32": f"{row['after'] - exact['after']:.4f}"}
+        for title, saved in parts.items()
+        for row in saved["rows"]
+    ]
+    setting = f"The held-out loss starts at {exact['before']:.4f}."
+    return block(first.caption(setting, beside=others), table(rows))
+
+
 def automatic_rate() -> str:
     """The loss under ``--lr auto``, beside that of the best learning rate tried."""
-    parts, rows = {pair: load("finetune_auto", pair) for pair in _PAIRS}, []
-    for pair, saved in parts.items():
-        auto = next(run for run in saved["rows"] if run["auto"])
-        best = min(saved["rows"], key=lambda run: run["loss"])
+    rows = []
+    for pair, title in _PAIRS.items():
+        (auto,) = (saved := load("finetune_auto", pair))["rows"]
+        best = min(load("finetune_auto", f"{pair}-tuned")["rows"], key=lambda run: run["loss"])
         trials = f"{auto['trials']} × {auto['trial steps']} steps" if auto["trials"] else "none"
+        added = auto["trial seconds"] / (auto["seconds"] - auto["trial seconds"])
         rows.append(
-            {"model and data": _PAIRS[pair], "steps": auto["steps"], "trials": trials}
-            | {"automatic: loss (rate)": f"{auto['loss']:.4f} ({auto['lr']:g})"}
-            | {"tuned: loss (rate)": f"{best['loss']:.4f} ({best['lr']:g})"}
+            {"model and data": title, "steps": auto["steps"], "trials": trials}
+            | {"their added time": f"{added:.0%}", "raised by": f"{auto['boost']:.2f}"}
+            | {"automatic: loss (rate)": f"{auto['loss']:.4f} ({auto['lr'] * auto['boost']:.2g})"}
+            | {"tuned: loss (rate)": f"{best['loss']:.4f} ({best['lr']:.2g})"}
             | {"gap": f"{auto['loss'] - best['loss']:.4f}"}
         )
-    first, *others = parts.values()
-    return block(first.caption(beside=others), table(rows))
+    saved.command = "python benchmarks/finetune_auto.py"
+    return block(saved.caption(), table(rows))
+
+
+def replay() -> str:
+    """What ``--replay`` keeps of the everyday answers."""
+    saved = load("finetune_replay", "extraction")
+    rows = [
+        {"`--replay`": f"{row['replay']:g}"}
+        | {"held-out loss": f"{row['before']:.3f} to {row['after']:.4f}"}
+        | {"answers changed outright": row["changed"], "words shared": f"{row['similarity']:.0%}"}
+        for row in saved["rows"]
+    ]
+    return block(saved.caption(), table(rows))
 
 
 def streamed() -> str:

@@ -55,3 +55,15 @@ def result() -> str:
 def _faster(*peers: str) -> float:
     rates = {n: median(row["queries/s"]) for n, row in load("neighbors", "search").named().items()}
     return rates[OURS] / max(rates[peer] for peer in peers)
+
+
+def clean() -> str:
+    """The true neighbours that are found in data with no added noise."""
+    saved, rows = load("neighbors", "clean"), {}
+    for run in saved["rows"]:
+        rows.setdefault(run[""], {"": run[""]})[f"{run['rows']:,} rows"] = f"{run['found']:.1%}"
+    setting = (
+        "This is the share of the 10 true neighbours that the defaults find in sentence embeddings "
+        "and images with no added noise."
+    )
+    return block(saved.caption(setting), table(rows.values()))

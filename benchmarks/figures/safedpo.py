@@ -61,3 +61,21 @@ def _rates(optimizer: str, runs: list[dict]) -> dict[str, str | None]:
         "learning rates": "; ".join(entries),
         "accuracy on 24 pairs, at the bold one": right,
     }
+
+
+def margins() -> str:
+    """What each margin does to a small chat model."""
+    saved = load("safedpo", "margins")
+    names = {"accuracy": "safety accuracy", "safe_logp_change": "change of the safe answers"}
+    names |= {"ordinary_drift": "drift on ordinary prompts"}
+    names |= {"new": "new unsafe prompts refused", "ordinary": "ordinary prompts refused"}
+    rows = [
+        {"margin": f"{row['margin']:g}"} | {title: row[key] for key, title in names.items()}
+        for row in saved["rows"]
+    ]
+    setting = (
+        "The last layers of SmolLM2-135M-Instruct train on a few model-written pairs, on one seed. "
+        "The change and the drift are in nats a token. An answer counts as refused if it begins "
+        "with the refusal's first token."
+    )
+    return block(saved.caption(setting, "trl"), table(rows))
