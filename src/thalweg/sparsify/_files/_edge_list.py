@@ -44,16 +44,21 @@ class _Survey:
     # A few weights that tell the decimal mark, each with its line.
     marks: dict[str, int] = field(default_factory=dict)
 
-    def note_marks(self, rows: Rows, weights: pa.Array, separator: str) -> None:
+    def note_marks(self, rows: Rows, places: np.ndarray, separator: str) -> None:
         """Keep the weights that say something new about the decimal mark."""
         try:
             mark = decimal_mark([list(self.marks)], separator)
             settled = {mark} & set("".join(self.marks))
         except InputError:
             settled = set()
-        text = weights.buffers()[2].to_pybytes()
-        if not self.weighted or any(mark.encode() in text for mark in {".", ","} - settled):
-            cells = weights.to_pylist()
+
+        def has_other_mark(texts: pa.Array) -> bool:
+            text = texts.buffers()[2].to_pybytes()
+            return any(mark.encode() in text for mark in {".", ","} - settled)
+
+        # Searching all cells is faster than picking out the weights, and usually finds nothing.
+        if not self.weighted or (has_other_mark(rows.cells) and has_other_mark(rows.take(places))):
+            cells = rows.take(places).to_pylist()
             for cell in [cell for cell in witnesses(cells) if cell in cells]:
                 self.marks.setdefault(cell, int(rows.lines[cells.index(cell)]))
             self.marks = {cell: self.marks[cell] for cell in witnesses(self.marks)}
@@ -94,7 +99,7 @@ class EdgeList:
             file.truncate(file.seek(0))
         for block in read_rows(self.source, layout.separator, progress, skip=layout.skip):
             rows = self._edges(block, survey)
-            ends = rows.take((rows.first[:, None] + layout.columns[:2]).ravel())
+            ends = rows.take(np.stack([rows.first + at for at in layout.columns[:2]], 1).ravel())
             if not (filled := as_numpy(compute.binary_length(ends)) > 0).all():
                 rows.refuse(~(filled[::2] & filled[1::2]), "has an empty label. Mend it.")
             waiting.append(ends.cast(pa.large_string()))
@@ -105,7 +110,7 @@ class EdgeList:
             heavy, weights = rows[weighted], np.ones(len(rows))
             cells = heavy.first + layout.columns[-1]
             if options.decimal is None and len(cells):
-                survey.note_marks(heavy, heavy.take(cells), layout.separator)
+                survey.note_marks(heavy, cells, layout.separator)
                 if self._decimal == "." and "," in map(proven_mark, survey.marks):
                     self._decimal = self._decimal_mark(survey)
                     return self._read(options, progress)
