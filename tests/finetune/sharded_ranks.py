@@ -41,6 +41,8 @@ if __name__ == "__main__":
     options, size = OPTIONS | {"strategy": "sharded"}, dist.get_world_size()
     if size == 2:
         finetune(model, data, out=out / "whole", **options)
+        timed = options | {"max_steps": None, "minutes": 1e-4, "samples": 0}
+        assert finetune(model, data, out=out / "timed", **timed)["steps"] >= 1
         for name in ("to-three", "to-one"):
             with pytest.raises(KeyboardInterrupt):
                 finetune(model, data, out=out / name, **options, on_step=stop)

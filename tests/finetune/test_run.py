@@ -17,6 +17,7 @@ from thalweg.finetune._config import OPTIMIZERS, FinetuneConfig
 from thalweg.finetune._optimizers._adamw import RoundedAdamW
 from thalweg.finetune._optimizers._specs import SPECS
 from thalweg.finetune._planner import _hardware
+from thalweg.finetune._strategies._resident import Resident
 from thalweg.finetune._train import _objectives as _objective
 
 
@@ -98,6 +99,20 @@ def test_an_epoch_trains_each_row_once_and_the_rate_falls_to_zero(llama, rows_fi
     rates = [line["lr"] for line in lines]
     assert rates[0] < rates[1] == 1e-3 and rates[1:] == sorted(rates[1:], reverse=True)
     assert 0 < rates[-1] < 3e-5
+
+
+@pytest.mark.parametrize("strategy", ["resident", "streamed"])
+@pytest.mark.parametrize("paired", [False, True])
+def test_minutes_are_planned_by_the_pass_that_a_step_takes(
+    llama, rows_file, tmp_path, monkeypatch, strategy, paired
+):
+    pairs = [{"prompt": f"Say {n}.", "chosen": f"{n}", "rejected": "No."} for n in range(12)]
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", pairs) if paired else rows_file
+    timed, steps, real = [], [], Resident.forward
+    monkeypatch.setattr(Resident, "forward", lambda *given: timed.append(real(*given)))
+    options = {"minutes": 1e-4, "lr": 1e-3, "samples": 0, "strategy": strategy}
+    finetune(llama, data, out=tmp_path / "out", on_step=steps.append, **options)
+    assert timed[0] == pytest.approx(steps[0]["loss"], rel=1e-4)
 
 
 def test_with_minutes_the_rate_follows_the_clock(llama, rows_file, tmp_path):

@@ -51,7 +51,7 @@ from thalweg.finetune._train._evaluation import Evaluator
 from thalweg.finetune._train._preference import score_reference
 from thalweg.finetune._train._rate_boost import RateBooster, plan_boost
 from thalweg.finetune._train._rate_search import find_rate, plan_search
-from thalweg.finetune._train._trainer import Callback, Trainer, guess_steps
+from thalweg.finetune._train._trainer import Callback, Trainer, guess_steps, time_forward
 from thalweg.finetune._train._validation import Validator, plan_validation, spread
 from thalweg.preference.internal import describe_counts
 
@@ -334,7 +334,7 @@ class _Run:
             self.dist.run_on_main(lambda: save_prepared(data, self.folder.draft))
         evaluator = Evaluator(self.info, data, recipe.config, self.notify)
         before = evaluator.score(strategy, trained=False, chats=plan["chats"])
-        steps = recipe.steps or guess_steps(strategy, recipe, self.dist.size)
+        steps = recipe.steps or guess_steps(strategy, recipe, time_forward(strategy, recipe))
         steps = self.dist.run_on_main(lambda: steps)
         rest = {"steps": steps, "before": before, "replay": []}
         rest["validation"] = plan_validation(recipe, data.held_out, steps)

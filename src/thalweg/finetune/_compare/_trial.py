@@ -24,7 +24,7 @@ from thalweg.finetune._planner._hardware import Hardware, peak_memory
 from thalweg.finetune._strategies._base import Strategy
 from thalweg.finetune._strategies._distributed import DistContext
 from thalweg.finetune._train._evaluation import general_rows, mean_loss
-from thalweg.finetune._train._trainer import Trainer, guess_steps
+from thalweg.finetune._train._trainer import Trainer, guess_steps, time_forward
 
 _CURVE_POINTS = 20
 
@@ -64,10 +64,11 @@ class _Trial:
         """Score the untrained model, and make a first guess at each optimizer's learning rate."""
         before, optimizers = self._score(strategy), {}
         before.pop("per_example", None)
+        seconds = time_forward(strategy, self.recipe)
         for name in OPTIMIZERS:
             config = dataclasses.replace(self.recipe.config, optimizer=name)
             recipe, notify = dataclasses.replace(self.recipe, config=config), Notices(quiet=True)
-            steps = guess_steps(strategy, recipe, 1)
+            steps = guess_steps(strategy, recipe, seconds)
             own = recipe.complete(strategy.model, steps, notify)
             optimizers[name] = {"lr": own["lr"], "steps": steps, "order": own["order"]}
             optimizers[name]["notices"] = notify.said

@@ -41,6 +41,9 @@ class Strategy(Protocol):
     def train_step(self, step: int, rows: list[Any], lr: float) -> StepResult:
         """Train on a batch of rows or pairs, of which this process takes its share."""
 
+    def forward(self, rows: list[Any]) -> float:
+        """Run a batch forward as a step would, and return this process's share of its loss."""
+
     def sample_weights(self) -> np.ndarray:
         """Return the same few weights of every layer's matrices each time, on every process."""
 

@@ -120,6 +120,13 @@ class Resident:
         value = optimizer._read(loss) if self._spec.in_backward else float(loss)  # type: ignore[attr-defined]
         return StepResult(value, self._skipped() - skipped)
 
+    @torch.no_grad()
+    def forward(self, rows: list[Any]) -> float:
+        """Run a batch forward as a step would, and return this process's share of its loss."""
+        objective, mine = Objective(rows, self._config), rows[self._dist.rank :: self._dist.size]
+        passes = self.placement.passes(*objective.collate(mine))
+        return float(objective.share(self._module, mine, **self._options(passes)))
+
     def sample_weights(self) -> np.ndarray:
         """Return the same few weights of every layer's matrices each time, on every process."""
         weights, parts, shard = self._weights(), [], Shard()

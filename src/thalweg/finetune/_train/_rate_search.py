@@ -17,7 +17,7 @@ from thalweg.finetune._planner._recipe import Recipe
 from thalweg.finetune._strategies._base import Strategy
 from thalweg.finetune._strategies._distributed import DistContext
 from thalweg.finetune._train._signals import Interrupted
-from thalweg.finetune._train._trainer import DivergedError, Trainer
+from thalweg.finetune._train._trainer import UPDATE_TOKENS, DivergedError, Trainer
 from thalweg.finetune._train._validation import loss_of, spread
 
 _MOST_TRIALS, _STRIDE = 5, 4.0
@@ -26,8 +26,6 @@ _SHARE = 0.022
 _LEAST_STEPS, _SCORED_ROWS = 2, (4, 64)
 # On a small model, trials of these steps take only seconds: at most these FLOPs each.
 _CHEAP_STEPS, _CHEAP_FLOPS = 4, 4e11
-# The update costs about as much as this many more tokens in a step.
-_UPDATE_TOKENS = 256
 # The best learning rate falls with this power of a run's length.
 _POWER = 0.3
 
@@ -40,7 +38,7 @@ def plan_search(recipe: Recipe, steps: int, model: Any) -> Search | None:
     if recipe.config.lr is not None or isinstance(recipe.rows, Pairs):
         return None
     steps, weights = recipe.even_steps(steps), model.num_parameters()
-    flops = 6 * weights * (recipe.tokens_per_step + _UPDATE_TOKENS)
+    flops = 6 * weights * (recipe.tokens_per_step + UPDATE_TOKENS)
     length = max(int(_SHARE * steps), min(_CHEAP_STEPS, steps // 4, int(_CHEAP_FLOPS / flops)))
     if length < _LEAST_STEPS:
         return None

@@ -2,13 +2,13 @@
 
 import math
 import signal
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from thalweg.errors import TrainingError
-from thalweg.finetune._data._prepare import sides
 from thalweg.finetune._data._ramp import PlannedBatches
 from thalweg.finetune._optimizers._rates import rate_factor
 from thalweg.finetune._optimizers._specs import spec_of
@@ -24,6 +24,8 @@ from thalweg.finetune._train._validation import Validator
 
 _SAVE_SECONDS, _SAVE_RATIO = 600.0, 20
 _MOST_BAD_STEPS = 10
+# The update costs about as much as this many more tokens in a step.
+UPDATE_TOKENS = 256
 
 # Rank 0 calls a callback with each step's metrics. It cannot change the training.
 Callback = Callable[[dict[str, Any]], None]
@@ -33,19 +35,24 @@ class DivergedError(TrainingError):
     """Raised when the loss or a gradient was not finite for several steps in a row."""
 
 
-def guess_steps(strategy: Strategy, recipe: Recipe, processes: int) -> int:
-    """Guess from a few forward passes how many steps fit into ``--minutes``."""
-    rows, placement, seconds = recipe.rows, strategy.placement, []
-    middle = rows.index["end"].argsort()[len(rows) // 2]
-    for _ in range(3):
-        started = time.monotonic()
-        # Each process scores one row or pair.
-        strategy.score([side[middle] for side in sides(rows)] * processes)
-        seconds.append(time.monotonic() - started)
+def time_forward(strategy: Strategy, recipe: Recipe) -> float:
+    """Return the seconds of a mean batch's forward pass, from the median of three batches."""
+    batches, paces = recipe.batches(), []
+    for step in range(3):
+        rows, started = batches[step], time.monotonic()
+        strategy.forward(rows)
+        paces.append((time.monotonic() - started) / sum(map(len, rows)))
+    return statistics.median(paces) * recipe.tokens_per_step
+
+
+def guess_steps(strategy: Strategy, recipe: Recipe, forward_seconds: float) -> int:
+    """Guess how many steps fit into ``--minutes``."""
+    placement, spec = strategy.placement, spec_of(recipe.config)
     recomputed = 1 - placement.largest.keep_layers / placement.workload.shapes.layers
-    passes = spec_of(recipe.config).step_cost * (1 + recomputed / 4)
-    step = min(seconds) * recipe.batch_size / processes * passes
-    return max(1, round(60 * (recipe.config.minutes or 0) / step))
+    passes = spec.step_cost * (1 + recomputed / 4)
+    if spec.moves_weights:
+        passes *= 1 + UPDATE_TOKENS / recipe.tokens_per_step
+    return max(1, round(60 * (recipe.config.minutes or 0) / (forward_seconds * passes)))
 
 
 @dataclass
