@@ -27,7 +27,7 @@ def build(kind, model, **options):
     return kind(model.parameters(), **defaults | options)
 
 
-def solver(kind, dtype=torch.float64, columns=16, **options):
+def solver(kind, dtype=torch.float32, columns=16, **options):
     clients = [LeastSquaresClient(*shard) for shard in reference.shards(columns=columns)]
     start = torch.zeros(columns, dtype=dtype, device=tiny.DEVICE)
     return kind(clients, start, **{"gamma": 5, "clients_per_round": 3} | options)
