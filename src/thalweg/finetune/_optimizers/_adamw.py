@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-from thalweg.optim.internal import Residual, stochastic_round_
+from thalweg.optim.internal import Residual, exact_weights, stochastic_round_
 
 _SLOTS = ("exp_avg", "exp_avg_sq", "step")
 _FIXED: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8}
@@ -44,10 +44,7 @@ class RoundedAdamW(torch.optim.Optimizer):
 
     def _update(self, parameters: list[Any]) -> list[torch.Tensor]:
         """Step in float32, which is in place for parameters of that type; return the results."""
-        exact = [
-            self._residuals[p].exact(p.detach()) if p in self._residuals else p.detach().float()
-            for p in parameters
-        ]
+        exact = [exact_weights(self, p, p.detach()) for p in parameters]
         for parameter, like in zip(parameters, exact, strict=True):
             if not self.state[parameter]:
                 fresh = (torch.zeros_like(like), torch.zeros_like(like), like.new_zeros(()))
